@@ -110,7 +110,10 @@ impl EngineDriver {
         served.retain(|path| path != route);
         no_such_route(
             route,
-            &format!("this kind of engine can have {}", served.join(", ")),
+            &format!(
+                "this worker serves {}, as far as its engine has them",
+                served.join(", ")
+            ),
         )
     }
 

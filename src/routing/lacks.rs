@@ -137,3 +137,36 @@ impl Misses {
         });
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::protocol::models::ModelInfo;
+
+    #[test]
+    fn a_flag_ends_when_its_model_is_loaded_again() {
+        let asked = RouteAndModel {
+            route: "/v1/completions".into(),
+            model: Some("sql".into()),
+        };
+        let mut served = Served::default();
+        served.0.insert(asked.clone(), WorkerId::sanitized("peer"));
+        let mut misses = Misses::default();
+        for _ in 0..MISSES_TO_FLAG {
+            misses.count_miss(&asked);
+        }
+        misses.update_flags(&WorkerId::sanitized("own"), &served, Instant::now());
+
+        let adapter = ModelInfo {
+            name: "sql".into(),
+            base: None,
+            max_model_len: None,
+            loaded: true,
+        };
+        let list = ModelList::from(vec![adapter]);
+        misses.forget_added_models(&list, &list);
+        assert_eq!(misses.flagged().count(), 1);
+        misses.forget_added_models(&ModelList::default(), &list);
+        assert_eq!(misses.flagged().count(), 0);
+    }
+}

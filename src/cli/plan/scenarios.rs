@@ -74,6 +74,12 @@ fn read_setup(args: &Args, path: &Path) -> anyhow::Result<PoolSetup> {
     };
     let config = read_config_with_env(path, &env)?;
     let endpoint = choose_endpoint(&config, args.endpoint.as_deref(), path)?;
+    ensure!(
+        endpoint.limits.service.is_none(),
+        "`{}` is an HTTP service, and usher can simulate only engines that generate text; give \
+         --endpoint another",
+        endpoint.name
+    );
     let mut setup = PoolSetup::from_endpoint(endpoint);
     ensure!(
         !setup.group_hardware.is_empty() || !setup.bare_engines.is_empty(),

@@ -135,7 +135,7 @@ async fn a_services_key_is_masked_in_its_answers() {
         ([("x-seen", key)], text).into_response()
     })
     .await;
-    let worker = workers_toml([&service.url]);
+    let worker = format!("[[endpoints.workers]]\nurl = '{}'", service.url);
     let gateway =
         Gateway::start(&format!("{SERVICE}{worker}\nengine_key = 'key/0123456789'")).await;
     gateway.wait_for_ready(1).await;

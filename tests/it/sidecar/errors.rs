@@ -57,12 +57,7 @@ async fn bad_requests_reach_no_engine_and_leak_no_slot() {
                 413,
                 "8.0 KiB",
             ),
-            (
-                "/completion",
-                json!({}),
-                404,
-                "this kind of engine can have",
-            ),
+            ("/completion", json!({}), 404, "this worker serves"),
         ];
         for (path, body, status, message) in cases {
             assert_refused(

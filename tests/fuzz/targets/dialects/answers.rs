@@ -13,7 +13,7 @@ use serde_json::Value;
 use usher_fuzz::{
     assert_printable,
     dialect::{
-        Dialect, EngineError, ModelDoubt, ProbeRoute,
+        EngineError, ModelDoubt, ProbeRoute,
         detect::{Hints, Queryable, identify},
         ollama::ModelInMemory,
         responses::{BackgroundState, ResponseIdFinder},
