@@ -200,7 +200,9 @@ def test_speech_is_transcribed(gateway, speech, flow):
 def test_a_plain_service_scales_from_zero_and_back(gateway):
     def scaling():
         endpoints = gateway.status()["endpoints"]
-        return next(endpoint["scaling"] for endpoint in endpoints if endpoint["name"] == "draw")
+        return next(
+            endpoint["scaling"] for endpoint in endpoints if endpoint["name"] == "draw"
+        )
 
     assert eventually(scaling)["launches"] == []
     assert count_drawing_services(gateway) == 0
