@@ -1,6 +1,6 @@
 """The fields that the admin API's keys and usage have gained since the release."""
 
-# The fields of an API key that the released gateway does not have, and whose default is None.
+# The fields of an API key that are new since the release, and whose default is None.
 NEW_FIELDS = [
     "team",
     "dollars_per_day",
