@@ -145,11 +145,13 @@ def test_ollamas_own_embeddings(pool, engine):
     meter.assert_completed(1, reply["prompt_eval_count"], 0)
 
 
-def test_the_gateway_answers_for_health_and_models_itself(pool):
+def test_the_gateway_answers_for_health_and_models_itself(pool, engine):
+    # A gateway that is started with --worker also offers the engine's own models.
+    names = [pool.endpoint, engine.model] if pool.mode == "bare" else [pool.endpoint]
     assert pool.client.http("GET", "/health").status_code == 200
-    assert [model.id for model in pool.client.openai().models.list()] == [pool.endpoint]
+    assert [model.id for model in pool.client.openai().models.list()] == names
     tags = pool.client.http("GET", "/api/tags").raise_for_status().json()
-    assert [model["name"] for model in tags["models"]] == [pool.endpoint]
+    assert [model["name"] for model in tags["models"]] == names
 
 
 @HAVE_A_TOKENIZER_ROUTE
