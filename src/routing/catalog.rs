@@ -85,7 +85,7 @@ pub(super) struct Catalog {
 }
 
 /// The rule by which one request's workers are chosen, as the pool stands.
-pub(super) struct Selection<'a> {
+pub(super) struct WorkerFilter<'a> {
     catalog: &'a Catalog,
     needs: &'a Needs,
     /// The model that a worker has to list. It is `None` for the usual one, and for an unknown name.
@@ -190,12 +190,12 @@ impl Catalog {
     }
 
     /// Returns the rule for the workers that could serve a request at all.
-    pub fn able<'a>(&'a self, needs: &'a Needs) -> Selection<'a> {
+    pub fn able<'a>(&'a self, needs: &'a Needs) -> WorkerFilter<'a> {
         let name = needs.model.as_deref();
         let listed = name.and_then(|name| self.listed.get(untagged(name)));
         let is_known = listed.is_some() || name.is_some_and(|name| self.absence_of(name).is_some());
         let holders = listed.map_or(&[][..], |model| &model.classes);
-        Selection {
+        WorkerFilter {
             catalog: self,
             needs,
             model: name.filter(|_| is_known),
@@ -211,24 +211,24 @@ impl Catalog {
 
     /// Returns the rule for the workers that should serve a request. Of the able ones, it leaves out
     /// those that lack its route or are probably too small, provided that another is in service.
-    pub fn select<'a>(&'a self, needs: &'a Needs) -> Selection<'a> {
-        let mut selection = self.able(needs);
+    pub fn select<'a>(&'a self, needs: &'a Needs) -> WorkerFilter<'a> {
+        let mut filter = self.able(needs);
         if self.is_uniform() {
-            return selection;
+            return filter;
         }
-        selection.avoids_lacking = true;
-        if selection.in_service().next().is_none() {
-            selection.avoids_lacking = false;
+        filter.avoids_lacking = true;
+        if filter.in_service().next().is_none() {
+            filter.avoids_lacking = false;
         }
         let mut largest = 0;
-        for (_, holding) in selection.in_service() {
+        for (_, holding) in filter.in_service() {
             largest = holding.context_length.max(largest);
             if largest >= needs.likely_context {
                 break;
             }
         }
-        selection.min_context = needs.min_context.max(needs.likely_context.min(largest));
-        selection
+        filter.min_context = needs.min_context.max(needs.likely_context.min(largest));
+        filter
     }
 
     fn add_class(&mut self, abilities: Abilities) -> ClassId {
@@ -297,7 +297,7 @@ fn context_lengths_of(abilities: &Abilities) -> impl Iterator<Item = u32> {
     of_models.chain([abilities.context_length]).flatten()
 }
 
-impl<'a> Selection<'a> {
+impl<'a> WorkerFilter<'a> {
     /// Tells how a class has the request's model, if the request may go there.
     pub fn admit(&self, class: ClassId) -> Option<Holding> {
         self.admit_class(self.catalog.class(class)?)

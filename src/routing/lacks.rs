@@ -32,15 +32,15 @@ const MAX_SERVED: usize = 4096;
 
 /// What a pool's workers have served, each with the worker that did so last.
 #[derive(Debug)]
-pub(super) struct Served(LruCache<RouteAndModel, WorkerId>);
+pub(super) struct ServedByPool(LruCache<RouteAndModel, WorkerId>);
 
-impl Default for Served {
+impl Default for ServedByPool {
     fn default() -> Self {
         Self(LruCache::new(MAX_SERVED))
     }
 }
 
-impl Served {
+impl ServedByPool {
     /// Tells whether the last worker to serve something was another than `worker`.
     pub fn is_served_by_peer(&self, asked: &RouteAndModel, worker: &WorkerId) -> bool {
         self.0.peek(asked).is_some_and(|last| last != worker)
@@ -49,7 +49,7 @@ impl Served {
 
 /// One worker's 404s, and the routes that it is known to have.
 #[derive(Debug, Default)]
-pub(super) struct Misses {
+pub(super) struct RouteHistory {
     misses: Vec<Miss>,
     served_routes: Vec<Cow<'static, str>>,
 }
@@ -62,9 +62,14 @@ struct Miss {
     flagged_until: Option<Instant>,
 }
 
-impl Misses {
+impl RouteHistory {
     /// Learns from a request that `worker` has finished.
-    pub fn record(&mut self, worker: &WorkerId, finished: &FinishedRequest, served: &mut Served) {
+    pub fn record(
+        &mut self,
+        worker: &WorkerId,
+        finished: &FinishedRequest,
+        served: &mut ServedByPool,
+    ) {
         let Some(asked) = &finished.asked else {
             return;
         };
@@ -91,7 +96,7 @@ impl Misses {
     }
 
     /// Sets the flags that are due, and ends the old ones.
-    pub fn update_flags(&mut self, worker: &WorkerId, served: &Served, now: Instant) {
+    pub fn update_flags(&mut self, worker: &WorkerId, served: &ServedByPool, now: Instant) {
         for miss in &mut self.misses {
             if miss.flagged_until.take_if(|until| *until <= now).is_some() {
                 miss.count = MISSES_TO_FLAG - 1;
@@ -149,9 +154,9 @@ mod tests {
             route: "/v1/completions".into(),
             model: Some("sql".into()),
         };
-        let mut served = Served::default();
+        let mut served = ServedByPool::default();
         served.0.insert(asked.clone(), WorkerId::sanitized("peer"));
-        let mut misses = Misses::default();
+        let mut misses = RouteHistory::default();
         for _ in 0..MISSES_TO_FLAG {
             misses.count_miss(&asked);
         }

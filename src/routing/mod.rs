@@ -63,7 +63,7 @@ use self::{
     comparisons::Comparisons,
     forecast::Work,
     key_counts::{Change, CountsByKey},
-    lacks::Served,
+    lacks::ServedByPool,
     needs::Abilities,
     policy::Rank,
     prefix_cache::PrefixCache,
@@ -144,7 +144,7 @@ pub struct Pool<W> {
     ranking: BTreeMap<Rank, WorkerId>,
     /// The same workers, by what they can serve.
     catalog: Catalog,
-    served: Served,
+    served: ServedByPool,
     /// The time at which each recent reservation expires, in the order in which they were made.
     expiries: VecDeque<ReservationExpiry>,
     queue: FairQueue<Waiter<W>>,
@@ -189,7 +189,7 @@ impl<W> Pool<W> {
             workers: HashMap::default(),
             ranking: BTreeMap::new(),
             catalog: Catalog::default(),
-            served: Served::default(),
+            served: ServedByPool::default(),
             expiries: VecDeque::new(),
             queue: FairQueue::default(),
             prefix_cache: PrefixCache::default(),
@@ -278,10 +278,10 @@ impl<W> Pool<W> {
             }
             if RequestKind::of_issuer(&finished.issuer) == RequestKind::Client {
                 self.recent_keys.record(&finished.key, now);
-                worker.misses.record(id, finished, &mut self.served);
+                worker.route_history.record(id, finished, &mut self.served);
             }
         }
-        worker.misses.update_flags(id, &self.served, now);
+        worker.route_history.update_flags(id, &self.served, now);
         worker.update_penalties(&self.recent_keys, now);
         self.reclassify(id);
         if let Some(fault) = &applied.fault {

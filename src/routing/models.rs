@@ -104,7 +104,7 @@ impl<W> Pool<W> {
             .as_deref()
             .is_some_and(|model| self.catalog.is_listed(model));
         let is_odd_one =
-            !worker.misses.has_served(route) && self.served.is_served_by_peer(&asked, id);
+            !worker.route_history.has_served(route) && self.served.is_served_by_peer(&asked, id);
         let is_worth_trying =
             |other: &Worker| is_listed || is_odd_one || other.class != worker.class;
         self.best_ready_worker_among(request, is_worth_trying)
@@ -129,12 +129,12 @@ impl<W> Pool<W> {
         is_wanted: impl Fn(&Worker) -> bool,
     ) -> Option<&Worker> {
         // The rule has to be the pick's own, or a request would wait for a worker that it never gets.
-        let selection = self.catalog.select(&request.needs);
+        let filter = self.catalog.select(&request.needs);
         let ranked = self.ranking.values().filter_map(|id| self.workers.get(id));
         ranked.chain(self.workers.values()).find(|worker| {
             worker.is_ready()
                 && !request.tried.contains(&worker.spec.id)
-                && selection.admit(worker.class).is_some()
+                && filter.admit(worker.class).is_some()
                 && is_wanted(worker)
         })
     }

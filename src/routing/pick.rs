@@ -26,7 +26,7 @@ use smallvec::SmallVec;
 use super::{
     Pool, ReservationExpiry,
     averages::PoolAverages,
-    catalog::Selection,
+    catalog::WorkerFilter,
     forecast::{Forecast, NO_REQUESTS_AHEAD, Work},
     ledger::{MAX_COUNTED_OUTPUT, MAX_COUNTED_PROMPT, Reservation},
     policy::Rank,
@@ -143,12 +143,12 @@ impl<W> Pool<W> {
         is_wanted: impl Fn(&WorkerId) -> bool,
     ) -> Shortlist {
         let matches = self.prefix_cache.find(&request.info.prefix);
-        let selection = self.catalog.select(&request.needs);
+        let filter = self.catalog.select(&request.needs);
         let is_eligible = |id: &WorkerId| self.is_eligible(id, request) && is_wanted(id);
         let candidates = match &request.required_worker {
             Some(required) => SmallVec::from_slice(&[required]),
             None => {
-                let mut best = self.best_ranked(&selection, &is_eligible);
+                let mut best = self.best_ranked(&filter, &is_eligible);
                 let with_cached_prompt = matches.workers_with_extra_cached();
                 best.extend(with_cached_prompt.filter(|id| is_eligible(id)));
                 best
@@ -160,7 +160,7 @@ impl<W> Pool<W> {
             let Some(worker) = self.workers.get(id).filter(|worker| worker.rank.is_some()) else {
                 continue;
             };
-            let holding = selection.admit(worker.class);
+            let holding = filter.admit(worker.class);
             if (holding.is_some() || request.required_worker.is_some())
                 && evaluations.iter().all(|listed| listed.worker != *id)
             {
@@ -179,10 +179,10 @@ impl<W> Pool<W> {
     }
 
     /// Lists the best free workers for a request, and the best full ones. Some may occur twice, or be
-    /// outside `selection`.
+    /// outside `filter`.
     fn best_ranked<'a>(
         &'a self,
-        selection: &Selection<'a>,
+        filter: &WorkerFilter<'a>,
         is_eligible: &impl Fn(&WorkerId) -> bool,
     ) -> Candidates<'a> {
         let top_of = |ranking: &'a BTreeMap<Rank, WorkerId>, ranks: (Bound<Rank>, Bound<Rank>)| {
@@ -197,7 +197,7 @@ impl<W> Pool<W> {
             let holding = self
                 .workers
                 .get(*id)
-                .and_then(|worker| selection.admit(worker.class));
+                .and_then(|worker| filter.admit(worker.class));
             holding.is_some_and(|holding| holding.is_loaded)
         };
         if self.catalog.is_uniform() || best.iter().all(is_ideal) {
@@ -207,7 +207,7 @@ impl<W> Pool<W> {
         // Loaded models, and then the others, each for free workers and then for full ones.
         let mut lists: [SmallVec<[_; 16]>; 4] = Default::default();
         let mut sampled = 0;
-        for (class, holding) in selection.classes_from(self.pick_number) {
+        for (class, holding) in filter.classes_from(self.pick_number) {
             let first_list = if holding.is_loaded { 0 } else { 2 };
             let free_before = lists[first_list].len();
             lists[first_list].extend(top_of(&class.ranking, free));

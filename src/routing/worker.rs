@@ -11,8 +11,9 @@ use std::{
 
 use super::{
     averages::PoolAverages, breaker::Fault, catalog::ClassId, departure::Departure,
-    forecast::Forecast, health::Health, key_counts::CountsByKey, lacks::Misses, ledger::Ledger,
-    needs::Abilities, policy::Rank, prefix_cache::PrefixCache, track_record::TrackRecord,
+    forecast::Forecast, health::Health, key_counts::CountsByKey, lacks::RouteHistory,
+    ledger::Ledger, needs::Abilities, policy::Rank, prefix_cache::PrefixCache,
+    track_record::TrackRecord,
 };
 use crate::{
     protocol::{
@@ -64,7 +65,7 @@ pub(super) struct Worker {
     pub record: TrackRecord,
     /// The class of the workers that can serve the same requests.
     pub class: ClassId,
-    pub misses: Misses,
+    pub route_history: RouteHistory,
     /// Whether an operator has drained the worker at this gateway.
     pub drained: bool,
     /// Whether this gateway's scaler is draining the worker.
@@ -169,7 +170,7 @@ impl Worker {
             ledger: Ledger::default(),
             record: TrackRecord::default(),
             class,
-            misses: Misses::default(),
+            route_history: RouteHistory::default(),
             drained: false,
             retired: false,
             departure: None,
@@ -228,10 +229,10 @@ impl Worker {
         if self.reported.condition.is_ready() && !report.condition.is_ready() {
             // Most likely the engine is restarting, and will come back with an empty cache.
             prefix_cache.forget(&self.spec.id);
-            self.misses = Misses::default();
+            self.route_history = RouteHistory::default();
         }
         if let Some(models) = &report.models {
-            self.misses
+            self.route_history
                 .forget_added_models(&self.reported.models, models);
         }
         self.reported.update(report);
@@ -334,7 +335,7 @@ impl Worker {
             models: self.reported.models.clone(),
             usual_model: self.engine().and_then(|engine| engine.model.clone()),
             context_length: self.engine().and_then(|engine| engine.max_model_len),
-            lacks: self.misses.flagged().cloned().collect(),
+            lacks: self.route_history.flagged().cloned().collect(),
             serves_nothing: self.serves_nothing(),
         }
     }
@@ -346,12 +347,12 @@ impl Worker {
         abilities.models == self.reported.models
             && abilities.usual_model.as_ref() == engine.and_then(|engine| engine.model.as_ref())
             && abilities.context_length == engine.and_then(|engine| engine.max_model_len)
-            && abilities.lacks.iter().eq(self.misses.flagged())
+            && abilities.lacks.iter().eq(self.route_history.flagged())
             && abilities.serves_nothing == self.serves_nothing()
     }
 
     fn serves_nothing(&self) -> bool {
-        self.record.completed == 0 && self.misses.flagged().next().is_some()
+        self.record.completed == 0 && self.route_history.flagged().next().is_some()
     }
 
     pub fn is_ready_and_idle(&self) -> bool {
@@ -426,7 +427,7 @@ impl Worker {
             condition: self.condition(),
             engine: self.reported.engine.as_deref().cloned(),
             models: self.reported.models.clone(),
-            lacks: self.misses.flagged().map(describe_lack).collect(),
+            lacks: self.route_history.flagged().map(describe_lack).collect(),
             price: self.spec.price,
             in_flight: load.requests,
             reserved: self.ledger.reservation_count(),

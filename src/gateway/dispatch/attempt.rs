@@ -13,7 +13,7 @@ use bytes::Bytes;
 use futures_util::{StreamExt, TryStreamExt};
 use tokio::sync::oneshot;
 
-use super::{cap::FallbackCaps, placement::Placement, tickets::TicketIssuer, tracker::Tracker};
+use super::{cap::FallbackCaps, placement::PlacedSlot, tickets::TicketIssuer, tracker::Tracker};
 use crate::{
     dialect::responses::{ResponseIdFinder, may_be_stored},
     engine::{AuthorizedRequest, Chunks, Reply, ReplyBody},
@@ -41,7 +41,7 @@ pub struct ProxyRequest {
 impl ProxyRequest {
     /// Has the body name the endpoint that is to serve it, unless it asks for a model that the
     /// endpoint has. The name of the endpoint that was asked for would mean nothing there.
-    pub(super) fn address_to(&mut self, placement: &Placement) {
+    pub(super) fn address_to(&mut self, placement: &PlacedSlot) {
         let endpoint = &placement.endpoint;
         let SlotRequest { info, needs, .. } = &mut self.slot;
         let name = match &needs.model {

@@ -34,7 +34,7 @@ use http::HeaderMap;
 use parking_lot::Mutex;
 use tokio::time::sleep;
 
-pub use self::{attempt::ProxyRequest, placement::Placement, tickets::TicketIssuer};
+pub use self::{attempt::ProxyRequest, placement::PlacedSlot, tickets::TicketIssuer};
 use self::{
     budget::BudgetWaiters,
     cap::FallbackCaps,
@@ -197,7 +197,7 @@ impl Dispatcher {
         call: &RouteCall<'_>,
         request: &mut SlotRequest,
         on_refusal: OnRefusal,
-    ) -> Result<Placement, ApiError> {
+    ) -> Result<PlacedSlot, ApiError> {
         let endpoint = call.endpoint;
         let request_id = call.caller.request_id();
         let mut tracker = Tracker::new(endpoint, request, call.caller);
@@ -214,7 +214,7 @@ impl Dispatcher {
             charge.refund_request();
         }
         let placement = result?;
-        let Placement {
+        let PlacedSlot {
             endpoint,
             assignment,
             ..
@@ -247,7 +247,7 @@ impl Dispatcher {
         &self,
         call: &RouteCall,
         request: &RequestInfo,
-        placement: &Placement,
+        placement: &PlacedSlot,
     ) -> Ticket {
         // A reload may have changed `public_url` while the call waited, so the config is read now.
         let snapshot = self.endpoints.snapshot();

@@ -42,7 +42,7 @@ pub(super) struct PoolChoices {
 }
 
 /// The slot that a request has got.
-pub struct Placement {
+pub struct PlacedSlot {
     /// The endpoint in whose pool the slot is.
     pub endpoint: Arc<Endpoint>,
     /// The name of the fallback that leads there, unless it is the request's own pool.
@@ -50,7 +50,7 @@ pub struct Placement {
     pub assignment: Assignment,
 }
 
-impl Placement {
+impl PlacedSlot {
     /// Adds the headers that tell a client where its request runs.
     pub fn add_origin_headers(&self, headers: &mut HeaderMap) {
         if let Some(name) = &self.fallback {
@@ -126,7 +126,7 @@ impl Dispatcher {
         request: &SlotRequest,
         body: Option<&RequestBody>,
         caller: Option<&mut Caller>,
-    ) -> Result<Placement, ApiError> {
+    ) -> Result<PlacedSlot, ApiError> {
         tracker.move_to(&choices.own);
         let wait = Wait::begin(tracker);
         let mut fallback = None;
@@ -169,7 +169,7 @@ impl Dispatcher {
             .hosted
             .as_ref()
             .map(|own| own.name.clone());
-        Ok(Placement {
+        Ok(PlacedSlot {
             fallback: fallback.map(|fallback| fallback.name).or(hosted),
             endpoint,
             assignment: result?,

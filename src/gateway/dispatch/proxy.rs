@@ -10,9 +10,9 @@ use futures_util::{StreamExt, stream};
 use super::{
     Dispatcher,
     attempt::{Admitted, Attempt, AttemptResult, ProxyRequest},
-    placement::Placement,
+    placement::PlacedSlot,
     resume::mentions_error,
-    retry::{Failure, Next, Retries, Tried},
+    retry::{AttemptFailure, Next, Retries, Tried},
     tracker::Tracker,
 };
 use crate::{
@@ -119,7 +119,7 @@ impl Dispatcher {
                         tried,
                         slot,
                         &mut choices,
-                        Failure::of(&answer, class),
+                        AttemptFailure::of(&answer, class),
                     );
                     let next = Box::pin(decided).await;
                     (answer, next)
@@ -160,7 +160,7 @@ impl Dispatcher {
         reply: Reply,
         mut attempt: Attempt,
         request: ProxyRequest,
-        placement: Placement,
+        placement: PlacedSlot,
         is_counted_at_end: &mut bool,
     ) -> Reply {
         let reply = with_origin(reply, &placement);
@@ -194,7 +194,7 @@ impl Dispatcher {
     }
 }
 
-fn with_origin(mut reply: Reply, placement: &Placement) -> Reply {
+fn with_origin(mut reply: Reply, placement: &PlacedSlot) -> Reply {
     placement.add_origin_headers(&mut reply.headers);
     reply
 }

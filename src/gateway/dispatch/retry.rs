@@ -68,7 +68,7 @@ pub(super) struct Tried<'a> {
 
 /// How a worker has refused or failed a request.
 #[derive(Clone, Copy)]
-pub(super) struct Failure {
+pub(super) struct AttemptFailure {
     class: ErrorClass,
     status: StatusCode,
     /// Whether the gateway could not even connect to the worker.
@@ -77,7 +77,7 @@ pub(super) struct Failure {
     is_before_start: bool,
 }
 
-impl Failure {
+impl AttemptFailure {
     pub fn of(answer: &Result<Reply, ApiError>, class: ErrorClass) -> Self {
         Self {
             class,
@@ -150,9 +150,9 @@ impl Retries {
         Tried { endpoint, worker }: Tried<'_>,
         request: &mut SlotRequest,
         choices: &mut PoolChoices,
-        failure: Failure,
+        failure: AttemptFailure,
     ) -> Next {
-        let Failure {
+        let AttemptFailure {
             class,
             status,
             is_unsent,

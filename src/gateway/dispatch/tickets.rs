@@ -11,7 +11,7 @@ use std::sync::{
 
 use http::{HeaderMap, header::HOST};
 
-use super::{RouteCall, placement::Placement};
+use super::{RouteCall, placement::PlacedSlot};
 use crate::{
     config::Config,
     gateway::{endpoints::Endpoint, keys::SigningKeys, workers::Registry},
@@ -54,10 +54,10 @@ impl TicketIssuer {
         &self,
         call: &RouteCall,
         request: &RequestInfo,
-        placement: &Placement,
+        placement: &PlacedSlot,
         config: &Config,
     ) -> Ticket {
-        let Placement {
+        let PlacedSlot {
             endpoint,
             fallback,
             assignment,

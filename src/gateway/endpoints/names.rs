@@ -115,14 +115,18 @@ impl ConfigSnapshot {
     }
 
     fn find_discovered(&self, name: &str, key: &KeyConfig) -> Option<Target<'_>> {
-        let candidates = self.endpoints_for(key).filter(|endpoint| {
-            endpoint.settings().limits.names.discovers
-                && endpoint.read_pool(|pool, _| pool.has_model(name))
-                && !self.is_claimed_by_other(name, endpoint)
-        });
+        let find = |has_model: fn(&Endpoint, &str) -> bool| {
+            self.endpoints_for(key).find(|endpoint| {
+                endpoint.settings().limits.names.discovers
+                    && has_model(endpoint, name)
+                    && !self.is_claimed_by_other(name, endpoint)
+            })
+        };
         // An endpoint whose last worker with the model has left comes after those that have it now.
-        let endpoint = candidates
-            .min_by_key(|endpoint| !endpoint.read_pool(|pool, _| pool.lists_model(name)))?;
+        let endpoint = find(|endpoint, name| endpoint.read_pool(|pool, _| pool.lists_model(name)))
+            .or_else(|| {
+                find(|endpoint, name| endpoint.read_pool(|pool, _| pool.has_model(name)))
+            })?;
         Some(Target {
             endpoint,
             model: Some(name.into()),

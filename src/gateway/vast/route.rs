@@ -20,7 +20,7 @@ use super::{Vast, indexes::Answer, keys::RouteKeys, pyworker::PyWorker};
 use crate::{
     config::KeyConfig,
     gateway::{
-        dispatch::{OnRefusal, Placement, RouteCall},
+        dispatch::{OnRefusal, PlacedSlot, RouteCall},
         endpoints::Endpoint,
     },
     json::Object,
@@ -182,7 +182,7 @@ impl Vast {
         &self,
         call: &RouteCall<'_>,
         request: &RequestInfo,
-        placement: &Placement,
+        placement: &PlacedSlot,
         index: u64,
     ) -> Result<Ticket, ApiError> {
         let ticket = Ticket {

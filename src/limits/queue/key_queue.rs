@@ -20,13 +20,13 @@ pub(super) struct KeyQueue<T> {
 #[derive(Debug)]
 pub(super) struct Lane<T> {
     pub overload: Overload,
-    pub items: BTreeMap<Order, Item<T>>,
+    pub items: BTreeMap<LanePosition, Item<T>>,
     bytes: usize,
 }
 
 /// A request's position within its lane: by deadline, and then by arrival.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub(super) struct Order {
+pub(super) struct LanePosition {
     pub deadline: Instant,
     pub sequence: u64,
 }
@@ -73,7 +73,7 @@ impl<T> KeyQueue<T> {
         self.lanes.get_mut(&lane)
     }
 
-    pub fn insert(&mut self, params: &QueueParams, order: Order, value: T) {
+    pub fn insert(&mut self, params: &QueueParams, order: LanePosition, value: T) {
         let lane = self.lanes.entry(params.lane).or_insert_with(|| Lane {
             overload: Overload::default(),
             items: BTreeMap::new(),
@@ -90,7 +90,7 @@ impl<T> KeyQueue<T> {
     }
 
     /// Takes a request out. A lane that becomes empty forgets any overload.
-    pub fn remove(&mut self, lane_id: u64, order: Order) -> Option<Item<T>> {
+    pub fn remove(&mut self, lane_id: u64, order: LanePosition) -> Option<Item<T>> {
         let lane = self.lanes.get_mut(&lane_id)?;
         let item = lane.items.remove(&order)?;
         lane.bytes -= item.bytes;
@@ -111,7 +111,7 @@ impl<T> KeyQueue<T> {
     }
 
     /// Returns the largest lane, and the position of its request with the latest deadline.
-    pub fn next_to_shed(&self, by: ShedBy) -> Option<(u64, Order)> {
+    pub fn next_to_shed(&self, by: ShedBy) -> Option<(u64, LanePosition)> {
         let lanes = self.lanes.iter();
         let (&id, lane) = lanes.max_by_key(|(_, lane)| (lane.size(by), lane.last()))?;
         Some((id, lane.last()?))
@@ -122,7 +122,7 @@ impl<T> KeyQueue<T> {
     pub fn in_serving_order<'a, F: Fn(&T) -> bool>(
         &'a self,
         is_open: &F,
-    ) -> impl Iterator<Item = (u64, Order, &'a T)> + use<'a, T, F> {
+    ) -> impl Iterator<Item = (u64, LanePosition, &'a T)> + use<'a, T, F> {
         let mut lanes = SmallVec::<[_; 2]>::new();
         for (&id, lane) in &self.lanes {
             let mut items = lane.in_serving_order().peekable();
@@ -143,7 +143,7 @@ impl<T> KeyQueue<T> {
 
 impl<T> Lane<T> {
     /// Returns the position of the request with the latest deadline.
-    pub fn last(&self) -> Option<Order> {
+    pub fn last(&self) -> Option<LanePosition> {
         self.items.keys().next_back().copied()
     }
 
@@ -154,7 +154,7 @@ impl<T> Lane<T> {
         }
     }
 
-    fn in_serving_order(&self) -> impl Iterator<Item = (&Order, &Item<T>)> {
+    fn in_serving_order(&self) -> impl Iterator<Item = (&LanePosition, &Item<T>)> {
         let mut items = self.items.iter();
         from_fn(move || {
             if self.overload.serves_newest_first() {

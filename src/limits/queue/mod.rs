@@ -36,7 +36,7 @@ use std::{
 
 use smallvec::SmallVec;
 
-use self::key_queue::{KeyQueue, Lane, Order};
+use self::key_queue::{KeyQueue, Lane, LanePosition};
 
 /// Number of keys that are ordered by what they have on workers. Any further keys
 /// follow in the order of their served tokens, which keeps a dispatch fast with thousands of keys.
@@ -65,7 +65,7 @@ pub struct QueueHandle {
     key: Arc<str>,
     priority: Reverse<i8>,
     lane: u64,
-    order: Order,
+    order: LanePosition,
 }
 
 /// What [`FairQueue::shed`] counts in order to find the key with the largest queue.
@@ -144,7 +144,7 @@ impl<T> FairQueue<T> {
         self.len += 1;
         self.bytes += params.bytes;
         let priority = Reverse(params.priority);
-        let order = Order {
+        let order = LanePosition {
             deadline: params.deadline,
             sequence: self.pushed_count,
         };

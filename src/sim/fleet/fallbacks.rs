@@ -14,7 +14,7 @@ const SECONDS_PER_DAY: u64 = 24 * 3600;
 
 /// The sizes of a request, in tokens.
 #[derive(Debug, Clone, Copy)]
-pub(super) struct RequestSize {
+pub(super) struct RequestTokens {
     pub prompt_tokens: u32,
     /// The most output that the gateway expects.
     pub output_limit: u32,
@@ -22,7 +22,7 @@ pub(super) struct RequestSize {
     pub output_tokens: u32,
 }
 
-impl RequestSize {
+impl RequestTokens {
     pub fn of(request: &Request) -> Self {
         Self {
             prompt_tokens: request.prompt_tokens(),
@@ -84,7 +84,12 @@ impl Fallbacks {
 
     /// Returns the index of the first fallback that the request has waited long enough for, and
     /// whose cap has room for the most that it may cost.
-    pub fn choose(&mut self, size: RequestSize, waited: Duration, now: Duration) -> Option<usize> {
+    pub fn choose(
+        &mut self,
+        size: RequestTokens,
+        waited: Duration,
+        now: Duration,
+    ) -> Option<usize> {
         let day = now.saturating_sub(self.first_midnight).as_secs() / SECONDS_PER_DAY;
         if day != self.today {
             self.today = day;
@@ -105,7 +110,7 @@ impl Fallbacks {
         &mut self,
         index: usize,
         request_id: usize,
-        size: RequestSize,
+        size: RequestTokens,
         now: Duration,
     ) -> Spilled {
         let (fallback, spent) = &mut self.accounts[index];

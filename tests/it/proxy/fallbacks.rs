@@ -47,6 +47,12 @@ async fn ask_at_once(gateway: &Gateway, key: &str) -> Response {
         .unwrap()
 }
 
+#[track_caller]
+fn assert_answered_by(reply: &Response, fallback: &str) {
+    assert_eq!(reply.status(), 200);
+    assert_eq!(reply.headers()[FALLBACK], fallback);
+}
+
 async fn fallback_status(gateway: &Gateway, field: &str) -> Value {
     gateway.endpoint_status().await["fallbacks"][0][field].take()
 }
@@ -59,13 +65,7 @@ async fn start_with_fallback(toml: &str) -> Gateway {
         .send()
         .await
         .unwrap();
-    assert_eq!(
-        (
-            reply.status().as_u16(),
-            reply.headers()[FALLBACK].to_str().unwrap()
-        ),
-        (200, "big")
-    );
+    assert_answered_by(&reply, "big");
     gateway
 }
 
@@ -185,13 +185,7 @@ async fn a_429_pauses_the_api_and_the_next_fallback_answers() {
         .send()
         .await
         .unwrap();
-    assert_eq!(
-        (
-            reply.status().as_u16(),
-            reply.headers()[FALLBACK].to_str().unwrap()
-        ),
-        (200, "small")
-    );
+    assert_answered_by(&reply, "small");
 
     assert_eq!(
         ask_at_once(&gateway, OTHER_KEY).await.headers()[FALLBACK],

@@ -16,7 +16,7 @@ use std::{
 
 pub(super) use self::spill::Spillover;
 use super::{
-    fallbacks::{Fallbacks, RequestSize},
+    fallbacks::{Fallbacks, RequestTokens},
     request::Request,
     simulation::{Dispatch, Router},
 };
@@ -343,7 +343,7 @@ impl Router for Scheduler {
             return;
         }
 
-        let size = RequestSize::of(request);
+        let size = RequestTokens::of(request);
         if self.spill_if_rejected(request_id, &slot_request, size, now) {
             return;
         }

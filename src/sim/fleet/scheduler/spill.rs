@@ -13,7 +13,7 @@ use crate::{
     limits::QueueHandle,
     protocol::cluster::Spills,
     routing::SlotRequest,
-    sim::fleet::fallbacks::{Fallbacks, RequestSize, Spilled},
+    sim::fleet::fallbacks::{Fallbacks, RequestTokens, Spilled},
 };
 
 /// The wait that a refused request counts as having had, which is enough for any fallback.
@@ -36,7 +36,7 @@ pub(in crate::sim::fleet) struct Spillover {
 struct QueuedRequest {
     arrived_at: Duration,
     queue_position: QueueHandle,
-    size: RequestSize,
+    size: RequestTokens,
 }
 
 impl Spillover {
@@ -55,7 +55,7 @@ impl Spillover {
         &mut self,
         request_id: usize,
         queue_position: &QueueHandle,
-        size: RequestSize,
+        size: RequestTokens,
         now: Duration,
     ) {
         if self.fallbacks.is_empty() {
@@ -88,7 +88,7 @@ impl Scheduler {
         &mut self,
         request_id: usize,
         request: &SlotRequest,
-        size: RequestSize,
+        size: RequestTokens,
         now: Duration,
     ) -> bool {
         let max_wait = self.settings.max_queue_time;
@@ -123,7 +123,7 @@ impl Scheduler {
     fn try_spill(
         &mut self,
         request_id: usize,
-        size: RequestSize,
+        size: RequestTokens,
         waited: Duration,
         now: Duration,
     ) -> bool {
