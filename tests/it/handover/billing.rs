@@ -139,7 +139,12 @@ async fn a_stream_that_the_old_process_resumes_is_billed_as_one_request() {
     // The old process has to learn of the second worker from the new one.
     let old = service.hand_over().await;
     let _second = Sidecar::start(&service.url, &engines[1].url, "");
-    service.wait_for_ready(2).await;
+    // The old process hears of a worker a few milliseconds after the new one, and only its log
+    // shows that. Each process logs each of the two workers as ready.
+    eventually("both processes have both workers ready", async || {
+        service.process.output().matches("INFO ready ").count() == 4
+    })
+    .await;
     engines[0].process.signal(Signal::SIGKILL);
     let stream = read_stream(response).await;
     assert!(
