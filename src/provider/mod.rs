@@ -6,6 +6,7 @@
 //! restarted gateway can manage the workers of the one before.
 
 mod docker;
+mod environment;
 mod hook;
 mod kubernetes;
 mod launch_spec;
@@ -13,16 +14,16 @@ mod process;
 
 use std::{
     collections::HashMap,
-    ffi::OsStr,
     path::{Path, PathBuf},
     sync::Arc,
     time::Duration,
 };
 
 use futures_util::future::BoxFuture;
-use tokio::process::Command;
 
-pub use self::{kubernetes::PodDiscovery, launch_spec::LaunchSpec};
+pub use self::{
+    environment::command_without_usher_env, kubernetes::PodDiscovery, launch_spec::LaunchSpec,
+};
 pub use crate::scaling::{ListedState, ProviderError};
 use crate::{config::ProviderConfig, protocol::ids::LaunchId};
 
@@ -83,16 +84,4 @@ pub fn from_config(
         }
         ProviderConfig::Hook(hooks) => Arc::new(hooks.clone()),
     })
-}
-
-/// Returns a command that inherits none of the `USHER_*` environment variables. They hold usher's
-/// own secrets, which are not for the programs that it starts.
-pub fn command_without_usher_env(program: impl AsRef<OsStr>) -> Command {
-    let mut command = Command::new(program);
-    for (name, _) in std::env::vars_os() {
-        if name.as_encoded_bytes().starts_with(b"USHER_") || name == "NOTIFY_SOCKET" {
-            command.env_remove(name);
-        }
-    }
-    command
 }
