@@ -1,4 +1,5 @@
-//! `usher check`: validates a config file, and prints a summary of its endpoints and teams.
+//! `usher check`: validates a config file, and prints a summary of its endpoints and teams. With
+//! `--offers` it also asks the clouds what each group (a kind of worker to start) would rent.
 
 use std::{path::PathBuf, process::ExitCode};
 
@@ -6,7 +7,13 @@ use super::{
     config_file::{DEFAULT_CONFIG_PATH, read_config},
     keys::describe_budgets,
 };
-use crate::config::{Config, EndpointConfig, Fallback};
+use crate::{
+    config::{Config, EndpointConfig, Fallback, Group},
+    provider::{CloudOffer, CloudSessions, check_rental},
+};
+
+/// How many of a group's best offers `--offers` prints.
+const MAX_OFFERS_SHOWN: usize = 10;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -16,9 +23,12 @@ pub struct Args {
     /// The file to check, given in the same way as to `usher serve`
     #[arg(long, env = "USHER_CONFIG", value_name = "FILE")]
     config: Option<PathBuf>,
+    /// List the offers that each group at a cloud would get, and rent nothing
+    #[arg(long)]
+    offers: bool,
 }
 
-pub fn run(args: &Args) -> anyhow::Result<ExitCode> {
+pub async fn run(args: &Args) -> anyhow::Result<ExitCode> {
     let path = args
         .file
         .as_deref()
@@ -41,7 +51,59 @@ pub fn run(args: &Args) -> anyhow::Result<ExitCode> {
     for warning in config.warnings() {
         print_line!("warning: {warning}");
     }
+    let mut can_rent = true;
+    for (name, group) in cloud_groups(&config) {
+        if let Err(why) = check_rental(group) {
+            print_line!("warning: group {name} will rent nothing: {why}");
+            can_rent = false;
+        }
+    }
+    if args.offers && !(print_offers(&config).await? && can_rent) {
+        return Ok(ExitCode::FAILURE);
+    }
     Ok(ExitCode::SUCCESS)
+}
+
+/// Lists the groups that rent their workers, each with a name such as `chat/vast`.
+fn cloud_groups(config: &Config) -> impl Iterator<Item = (String, &Group)> {
+    config.endpoints.iter().flat_map(|endpoint| {
+        let groups = endpoint.scaling.groups.iter();
+        groups
+            .filter(|group| group.provider.cloud_account().is_some())
+            .map(|group| (format!("{}/{}", endpoint.name, group.name), group))
+    })
+}
+
+/// Prints each cloud group's offers, best first. Returns whether every such group has one.
+async fn print_offers(config: &Config) -> anyhow::Result<bool> {
+    let sessions = CloudSessions::default();
+    // The providers are all kept until the end, so that those of one account share its pace.
+    let mut providers = Vec::new();
+    for (name, group) in cloud_groups(config) {
+        providers.push((name, group, sessions.provider(&group.provider)?));
+    }
+    if providers.is_empty() {
+        print_line!("no group has the provider vast or runpod, so there are no offers");
+    }
+    let mut all_have_offers = true;
+    for (name, group, provider) in &providers {
+        match provider.offers(group).await {
+            Ok(offers) => {
+                print_line!("group {name}: {} offer(s), best first", offers.len());
+                for CloudOffer {
+                    price, gpus, host, ..
+                } in offers.iter().take(MAX_OFFERS_SHOWN)
+                {
+                    print_line!("  ${price:.4}/h  {gpus}  {host}");
+                }
+            }
+            Err(why) => {
+                print_line!("group {name}: {why}");
+                all_have_offers = false;
+            }
+        }
+    }
+    Ok(all_have_offers)
 }
 
 /// Prints an endpoint and its groups (the kinds of worker that the scaler may start). It counts
@@ -84,8 +146,9 @@ fn print_endpoint(config: &Config, endpoint: &EndpointConfig) {
         print_line!("    {}", describe_fallback(fallback));
     }
     for group in &endpoint.scaling.groups {
+        let limit = group.provider.cloud_account().map_or("", |_| "at most ");
         print_line!(
-            "    group {}: {} to {} worker(s) by {}, ${:.2}/h each",
+            "    group {}: {} to {} worker(s) by {}, {limit}${:.2}/h each",
             group.name,
             group.min_workers,
             group.max_workers,

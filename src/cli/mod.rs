@@ -245,7 +245,7 @@ impl Command {
                 Ok(ExitCode::SUCCESS)
             }
             Self::Plan(args) => plan::run(&args),
-            Self::Check(args) => check::run(&args),
+            Self::Check(args) => check::run(&args).await,
             Self::Tether { sidecar, command } => crate::sidecar::tether(sidecar, &command).await,
         }
     }

@@ -8,14 +8,17 @@ use std::{collections::BTreeMap, path::PathBuf, sync::Arc, time::Duration};
 
 use serde::{Deserialize, Serialize};
 
-use super::kubernetes::{KubernetesTarget, PodSettings};
+use super::{
+    cloud::{CloudAccount, RentalSettings},
+    kubernetes::{KubernetesTarget, PodSettings},
+};
 use crate::protocol::{backend::Backend, base_url::BaseUrl, secret::Secret};
 
 /// A kind of worker that usher can start: one `[[endpoints.groups]]` table.
 #[derive(Debug, Clone, PartialEq)]
 pub struct Group {
     pub name: Arc<str>,
-    /// The price of a running worker, in dollars per hour.
+    /// The price of a running worker, in dollars per hour. At a cloud, it is the most to pay.
     pub price: f64,
     /// The price of a spare (a suspended worker), in dollars per hour.
     pub cold_price: f64,
@@ -42,7 +45,8 @@ pub struct Group {
     pub call_timeout: Duration,
     /// The GPUs that are handed out to this group's workers, each by index or UUID.
     pub gpus: Vec<String>,
-    /// How many of `gpus` each worker gets. Kubernetes uses [`PodSettings::gpus`] instead.
+    /// How many of `gpus` each worker gets. Kubernetes uses [`PodSettings::gpus`] instead. At a
+    /// cloud, it is the number of GPUs of each rented machine.
     pub gpus_per_worker: u32,
     /// The provider that runs the workers.
     pub provider: ProviderConfig,
@@ -56,6 +60,8 @@ impl Group {
         let call_timeout = match provider {
             // Docker may have to pull an image first.
             ProviderConfig::Docker { .. } => Duration::from_secs(900),
+            // Vast takes an order every 4.5 s, so the last of 32 starts waits for 144 s.
+            ProviderConfig::Vast(_) | ProviderConfig::Runpod(_) => Duration::from_secs(300),
             _ => Duration::from_secs(60),
         };
         Self {
@@ -96,6 +102,10 @@ pub enum ProviderConfig {
     Kubernetes(KubernetesTarget),
     /// The operator's own commands start and stop the workers.
     Hook(Hooks),
+    /// Each worker is a container that is rented at Vast.ai.
+    Vast(CloudAccount),
+    /// Each worker is a container that is rented at RunPod.
+    Runpod(CloudAccount),
 }
 
 /// The commands of the hook provider. Each is a program followed by its arguments.
@@ -119,6 +129,16 @@ impl ProviderConfig {
             Self::Docker { .. } => "docker",
             Self::Kubernetes(_) => "kubernetes",
             Self::Hook(_) => "hook",
+            Self::Vast(_) => "vast",
+            Self::Runpod(_) => "runpod",
+        }
+    }
+
+    /// Returns the account that pays for the workers, if they are rented at a cloud.
+    pub fn cloud_account(&self) -> Option<&CloudAccount> {
+        match self {
+            Self::Vast(account) | Self::Runpod(account) => Some(account),
+            _ => None,
         }
     }
 
@@ -134,7 +154,7 @@ impl ProviderConfig {
 }
 
 /// What each worker of a group runs, and how its sidecar is set up. A change to any of this, except
-/// a pod's `schedule_timeout`, replaces the group's workers; see [`Group::revision`].
+/// the few settings that [`Group::revision`] leaves out, replaces the group's workers.
 ///
 /// The store keeps a group's last good template as JSON, so the names of the fields must not change.
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
@@ -165,6 +185,10 @@ pub struct WorkerTemplate {
     pub relay: Option<bool>,
     /// Whether the sidecar serves TLS, with a certificate from the gateway.
     pub tls: bool,
+    /// Whether the sidecar listens on no port, and gets its requests over a connection that it
+    /// opens to the gateway. `sidecar_port`, `relay` and `tls` then have no effect.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub tunnel: bool,
     /// The engine's container image. Docker also runs the sidecar on it if `sidecar_image` is
     /// `None`.
     pub image: Option<String>,
@@ -176,4 +200,7 @@ pub struct WorkerTemplate {
     pub network: Option<String>,
     /// The settings that only Kubernetes uses. It is `None` for every other provider.
     pub pod: Option<PodSettings>,
+    /// The kind of machine to rent. It is `None` unless the provider is a cloud.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub rental: Option<RentalSettings>,
 }

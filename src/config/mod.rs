@@ -5,6 +5,7 @@
 //! `config/usher.toml` in the repository lists with their defaults.
 
 mod allow_list;
+mod cloud;
 mod context_flag;
 mod database;
 mod endpoint;
@@ -25,6 +26,7 @@ use std::{collections::BTreeMap, net::SocketAddr, path::PathBuf, sync::Arc, time
 
 pub use self::{
     allow_list::AllowList,
+    cloud::{Architecture, CloudAccount, MajorMinor, RentalSettings},
     database::Database,
     endpoint::{BareWorker, EndpointConfig, PyWorkerSettings, SchedulingConfig},
     engine::EngineSettings,

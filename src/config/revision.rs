@@ -14,6 +14,7 @@
 use serde_json::{Value, json};
 
 use super::{
+    cloud::{CloudAccount, RentalSettings},
     group::{Group, Hooks, ProviderConfig, WorkerTemplate},
     kubernetes::{KubernetesTarget, PodSettings},
 };
@@ -84,6 +85,17 @@ fn provider_fields(provider: &ProviderConfig) -> Value {
             "suspend": suspend,
             "resume": resume,
         }),
+        ProviderConfig::Vast(account) | ProviderConfig::Runpod(account) => {
+            let CloudAccount {
+                api_url,
+                // A rotated key or another pace is no reason to replace workers.
+                api_key: _,
+                key_digest: _,
+                call_gap: _,
+                list_lag: _,
+            } = account;
+            json!({"provider": provider.name(), "api_url": api_url})
+        }
     }
 }
 
@@ -100,11 +112,13 @@ fn template_fields(template: &WorkerTemplate) -> Value {
         gateway_url,
         relay,
         tls,
+        tunnel,
         image,
         sidecar_image,
         volumes,
         network,
         pod,
+        rental,
     } = template;
     // serde_json's `preserve_order` feature keeps the keys in the order of insertion.
     let mut fields = json!({
@@ -122,6 +136,9 @@ fn template_fields(template: &WorkerTemplate) -> Value {
     if *tls {
         fields["tls"] = json!(true);
     }
+    if *tunnel {
+        fields["tunnel"] = json!(true);
+    }
     fields["image"] = json!(image);
     fields["sidecar_image"] = json!(sidecar_image);
     fields["volumes"] = json!(volumes);
@@ -134,6 +151,26 @@ fn template_fields(template: &WorkerTemplate) -> Value {
     }) = pod
     {
         fields["pod"] = json!({"template": template, "gpus": gpus});
+    }
+    if let Some(RentalSettings {
+        gpu,
+        gpu_memory,
+        disk,
+        cuda,
+        secure,
+        // These matter only to workers that have yet to boot.
+        glibc: _,
+        arch: _,
+        orphan_timeout: _,
+    }) = rental
+    {
+        fields["rental"] = json!({
+            "gpu": gpu,
+            "gpu_memory": gpu_memory,
+            "disk": disk,
+            "cuda": cuda,
+            "secure": secure,
+        });
     }
     fields
 }

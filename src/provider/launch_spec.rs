@@ -10,6 +10,8 @@ use std::{
     sync::Arc,
 };
 
+use tokio_util::sync::CancellationToken;
+
 use crate::{
     config::{EngineSettings, Group},
     protocol::{base_url::BaseUrl, ids::LaunchId, secret::Secret},
@@ -38,6 +40,9 @@ pub struct LaunchSpec {
     pub relay: bool,
     /// Whether the worker measures its own speed with a short load test once it is ready.
     pub benchmark: bool,
+    /// Cancelled when the gateway is stopping or no longer leads. A provider that is still waiting
+    /// for its turn at a cloud then orders nothing.
+    pub withdrawn: CancellationToken,
 }
 
 impl LaunchSpec {
@@ -85,7 +90,6 @@ impl LaunchSpec {
             self.id.as_str().into(),
             format!("--gateway={}", self.gateway),
             format!("--endpoint={}", self.endpoint),
-            format!("--listen={}", self.sidecar_address()),
             format!("--engine=http://127.0.0.1:{engine_port}"),
         ];
         if let Some(slots) = template.slots {
@@ -97,14 +101,31 @@ impl LaunchSpec {
         if let Some(model) = &template.model {
             arguments.push(format!("--model={model}"));
         }
+        if self.benchmark {
+            arguments.push("--benchmark".into());
+        }
+        if template.tunnel {
+            arguments.push("--tunnel".into());
+        } else {
+            arguments.extend(self.listener_arguments());
+        }
+        if let Some(rental) = &template.rental {
+            let seconds = rental.orphan_timeout.as_secs();
+            arguments.push(format!("--exit-without-gateway={seconds}s"));
+            if self.gateway.is_tls() {
+                arguments.push("--https-only".into());
+            }
+        }
+        arguments
+    }
+
+    /// Returns the arguments that only a sidecar without a tunnel gets.
+    fn listener_arguments(&self) -> Vec<String> {
+        let mut arguments = vec![format!("--listen={}", self.sidecar_address())];
         for url in &self.other_gateways {
             arguments.push(format!("--peer={url}"));
         }
-        for (flag, is_on) in [
-            ("--relay", self.relay),
-            ("--tls", template.tls),
-            ("--benchmark", self.benchmark),
-        ] {
+        for (flag, is_on) in [("--relay", self.relay), ("--tls", self.group.template.tls)] {
             if is_on {
                 arguments.push(flag.into());
             }

@@ -1,10 +1,11 @@
 //! Providers: the ways to start and stop workers, behind one trait.
 //!
-//! There are four: local processes, Docker containers, Kubernetes pods, and the user's own commands
-//! (hooks). A provider only carries out calls about *launches*, the workers that the scaler has
-//! ordered. It keeps nothing about them in memory, and finds each one again by its launch id, so a
-//! restarted gateway can manage the workers of the one before.
+//! They are local processes, Docker containers, Kubernetes pods, containers rented at a cloud, and
+//! the user's own commands (hooks). A provider only carries out calls about *launches*, the workers
+//! that the scaler has ordered. It finds each one again by its launch id, so a restarted gateway can
+//! manage the workers of the one before.
 
+mod cloud;
 mod docker;
 mod environment;
 mod hook;
@@ -22,7 +23,10 @@ use std::{
 use futures_util::future::BoxFuture;
 
 pub use self::{
-    environment::command_without_usher_env, kubernetes::PodDiscovery, launch_spec::LaunchSpec,
+    cloud::{CloudOffer, CloudSessions, check_rental},
+    environment::command_without_usher_env,
+    kubernetes::PodDiscovery,
+    launch_spec::LaunchSpec,
 };
 pub use crate::scaling::{ListedState, ProviderError};
 use crate::{config::ProviderConfig, protocol::ids::LaunchId};
@@ -57,11 +61,26 @@ pub trait Provider: Send + Sync {
     /// It succeeds if nothing exists.
     fn stop<'a>(&'a self, id: &'a LaunchId) -> ProviderFuture<'a, String>;
 
+    /// Stops a launch that has failed. A provider that chooses among hosts then avoids this one.
+    fn stop_failed<'a>(&'a self, id: &'a LaunchId) -> ProviderFuture<'a, String> {
+        self.stop(id)
+    }
+
     /// Lists every launch of which anything is left. That may include other gateways' launches.
     fn list(&self) -> ProviderFuture<'_, LaunchList>;
 
     /// Returns how long the caller should wait between two calls to [`Self::list`].
     fn list_interval(&self) -> Duration;
+
+    /// Returns what a launch costs in dollars per hour, if the provider sets that price and has
+    /// learned it from a start or a list.
+    fn true_price(&self, _id: &LaunchId) -> Option<f64> {
+        None
+    }
+
+    /// Tells the provider that an earlier gateway may have been starting a launch until `ago`. A
+    /// provider whose lists lag then allows for a machine that has yet to appear.
+    fn expect_start(&self, _id: &LaunchId, _ago: Duration) {}
 }
 
 /// Creates the provider that a config describes. `usher_binary` is this program's executable, and
@@ -70,6 +89,7 @@ pub fn from_config(
     config: &ProviderConfig,
     usher_binary: PathBuf,
     log_dir: &Path,
+    clouds: &CloudSessions,
 ) -> anyhow::Result<Arc<dyn Provider>> {
     Ok(match config {
         ProviderConfig::Process => Arc::new(process::ProcessProvider {
@@ -83,5 +103,6 @@ pub fn from_config(
             Arc::new(kubernetes::KubernetesProvider::new(cluster))
         }
         ProviderConfig::Hook(hooks) => Arc::new(hooks.clone()),
+        ProviderConfig::Vast(_) | ProviderConfig::Runpod(_) => Arc::new(clouds.provider(config)?),
     })
 }

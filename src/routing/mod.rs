@@ -321,6 +321,11 @@ impl<W> Pool<W> {
         self.rerank(id);
     }
 
+    /// Returns a worker's price, in dollars per hour.
+    pub fn price_of(&self, id: &WorkerId) -> Option<f64> {
+        Some(self.workers.get(id)?.spec.price)
+    }
+
     /// Changes a worker's price, in dollars per hour.
     pub fn set_price(&mut self, id: &WorkerId, price: f64) {
         if let Some(worker) = self.workers.get_mut(id) {

@@ -127,7 +127,7 @@ impl Scaler {
     /// Describes a group to the search for the cheapest mix.
     pub(super) fn group_option(&self, group: usize, max_count: u32) -> GroupOption {
         GroupOption {
-            price: self.groups[group].config.price,
+            price: self.groups[group].expected_price(),
             capacity: self.groups[group].capacity,
             max_count,
         }

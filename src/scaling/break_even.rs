@@ -59,6 +59,6 @@ impl Scaler {
         let per_output_token = self.capacity_model.price_per_output_token(prices);
         let fallback_per_hour = per_output_token * group.capacity * SECONDS_PER_HOUR;
         (fallback_per_hour > 0.0)
-            .then(|| (group.config.price / fallback_per_hour).clamp(MIN_SHARE, MAX_SHARE))
+            .then(|| (group.expected_price() / fallback_per_hour).clamp(MIN_SHARE, MAX_SHARE))
     }
 }

@@ -20,7 +20,8 @@ use crate::{config::ScalingConfig, protocol::ids::LaunchId};
 pub struct AdoptedLaunch {
     pub id: LaunchId,
     pub placement: Placement,
-    /// Dollars per hour. A launch that is up to date takes its group's price instead.
+    /// Dollars per hour. A launch that is up to date takes its group's price instead, unless it is
+    /// rented.
     pub price: f64,
     /// The hash of the definition from which the launch was started.
     pub revision: Arc<str>,
@@ -105,6 +106,13 @@ impl Scaler {
     /// Returns the dollars per hour of a launch while it runs, or `None` if it is not known.
     pub fn price_of(&self, id: &LaunchId) -> Option<f64> {
         Some(self.launches.get(id)?.price)
+    }
+
+    /// Tells whether a launch has counted as a failure of its group.
+    pub fn has_failed(&self, id: &LaunchId) -> bool {
+        self.launches
+            .get(id)
+            .is_some_and(|launch| launch.has_failed)
     }
 
     /// Lists what has to be stored of each group's definitions, in the order of the groups.

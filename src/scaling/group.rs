@@ -51,6 +51,8 @@ pub struct GroupState {
     /// The usual time from the order to resume a suspended worker until it is ready. It is learned
     /// as `start_time` is.
     pub resume_time: Option<Duration>,
+    /// The dollars per hour of the group's latest rented worker, if it has had one.
+    pub true_price: Option<f64>,
     /// Set from a failure until the group has recovered.
     pub backoff: Option<Backoff>,
     /// Other groups are preferred until this time, because a stable worker of this one was lost.
@@ -129,6 +131,7 @@ impl GroupState {
             capacity: 1.0,
             start_time: config.start_time,
             resume_time: config.resume_time,
+            true_price: None,
             backoff: None,
             avoid_until: None,
             launched: 0,
@@ -154,6 +157,7 @@ impl GroupState {
         }
         if self.revision == earlier.revision {
             self.speed = earlier.speed;
+            self.true_price = earlier.true_price;
             self.slots = earlier.slots;
             self.context = earlier.context;
         }
@@ -179,6 +183,7 @@ impl GroupState {
         self.revision = definition.revision;
         self.provider_index = definition.provider_index;
         self.speed = None;
+        self.true_price = None;
         self.slots = self.config.template.slots;
         self.context = LearnedContext::default();
         if !self.config.gpus.is_empty() {
@@ -193,7 +198,13 @@ impl GroupState {
     /// Returns the dollars per hour for each token a second of capacity, by which groups are
     /// ranked.
     pub fn price_per_capacity(&self) -> f64 {
-        self.config.price / self.capacity
+        self.expected_price() / self.capacity
+    }
+
+    /// Returns the dollars per hour that the group's next worker is likely to cost.
+    pub fn expected_price(&self) -> f64 {
+        let limit = self.config.price;
+        self.true_price.map_or(limit, |price| price.min(limit))
     }
 
     pub fn record_start_time(&mut self, took: Duration) {

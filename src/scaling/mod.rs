@@ -21,7 +21,8 @@
 //! | start, replace and release workers | `grow`, `update`, `shrink`, `mix`, `bounds` |
 //! | explain the result | `reason`, `status` |
 //!
-//! `configure` applies a reload. `election` stands apart: it decides which of several gateways runs the scalers.
+//! `configure` applies a reload, and `prices` what a cloud charges. `election` stands apart: it
+//! decides which of several gateways runs the scalers.
 
 mod arrivals;
 mod bounds;
@@ -39,6 +40,7 @@ mod launch;
 mod mix;
 mod observe;
 mod order;
+mod prices;
 mod reason;
 mod request_lengths;
 mod rollout;

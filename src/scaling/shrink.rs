@@ -299,7 +299,7 @@ impl Scaler {
             capacity: target.shrink_to,
             min_workers: target.min_workers,
             max_workers: self.settings.max_workers,
-            budget: self.settings.max_price_per_hour,
+            budget: self.settings.max_price_per_hour - self.largest_price_margin(),
         };
         // Each group's `min_workers` is part of any mix, and so is a worker that long requests need.
         // The search is only for the rest.

@@ -33,7 +33,8 @@ pub struct LaunchRecord {
     pub revision: String,
     /// The digest of the launch token, with which the worker joins.
     pub token_digest: Digest,
-    /// The worker's price, in dollars per hour.
+    /// The worker's price, in dollars per hour. For a rented worker, it is the most to pay until
+    /// the cloud has named the true price.
     pub price: f64,
     /// The GPUs that the worker was given, each by index or UUID.
     pub gpus: Vec<String>,
@@ -107,6 +108,20 @@ impl Store {
             .bind(launch.gpus.join(","))
             .bind(unix_seconds);
         self.change_launches(insert, epoch).await
+    }
+
+    /// Replaces a launch's price by the one that its cloud has named. `epoch` is as for
+    /// [`Self::add_launch`].
+    pub async fn set_launch_price(
+        &self,
+        id: &LaunchId,
+        price: f64,
+        epoch: Option<i64>,
+    ) -> anyhow::Result<()> {
+        let update = sqlx::query("UPDATE launches SET price = $1 WHERE id = $2")
+            .bind(price)
+            .bind(id.as_str());
+        self.change_launches(update, epoch).await
     }
 
     /// Deletes a launch's record. If `epoch` is given, this renews the leadership lease, and fails

@@ -83,11 +83,12 @@ async fn start(
     // an upgrade has replaced the file.
     let executable = std::env::current_exe()?;
     let log_folder = std::path::absolute(config.database.log_dir())?;
+    let clouds = provider::CloudSessions::default();
     let server = Server::start(
         config,
         store,
         Box::new(move |provider_config| {
-            provider::from_config(provider_config, executable.clone(), &log_folder)
+            provider::from_config(provider_config, executable.clone(), &log_folder, &clouds)
         }),
         invitation,
         stop,

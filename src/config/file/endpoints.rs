@@ -94,7 +94,7 @@ pub(super) struct EndpointTable {
     discover: Vec<DiscoverTable>,
     scaling: Option<ScalingTable>,
     #[serde(default)]
-    groups: Vec<GroupTable>,
+    pub groups: Vec<GroupTable>,
     vast: Option<VastTable>,
 }
 

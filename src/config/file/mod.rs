@@ -128,6 +128,9 @@ impl File {
         let mut used_names = UsedNames::default();
         for table in &self.endpoints {
             let endpoint = table.check(&self.limits, &config.worker_networks, &mut used_names)?;
+            for (table, group) in table.groups.iter().zip(&endpoint.scaling.groups) {
+                table.check_gateway_url(group, &config)?;
+            }
             config.endpoints.push(endpoint);
         }
         for (index, table) in self.endpoints.iter().enumerate() {

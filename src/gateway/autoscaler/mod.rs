@@ -8,6 +8,7 @@
 //! new one adopts them from the store's records. At a reload, the new controller goes on with the
 //! old one's scaler and provider calls.
 
+mod cloud_keys;
 mod controller;
 mod gpus;
 mod plan;

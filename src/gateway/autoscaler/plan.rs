@@ -30,6 +30,8 @@ pub struct ControllerPlan {
     pub groups: Vec<GroupPlan>,
     /// The number of this gateway's term as leader, or `None` if the store is not shared.
     pub epoch: Option<i64>,
+    /// The providers of all endpoints' groups that rent at a cloud, with their keys.
+    pub clouds: Vec<ProviderConfig>,
     urls: GatewayUrls,
 }
 
@@ -73,12 +75,18 @@ impl ControllerPlan {
             public_url: config.public_url.clone(),
             advertise: config.advertise.clone(),
         };
+        let endpoints = config.endpoints.iter();
+        let clouds = endpoints
+            .flat_map(|endpoint| &endpoint.scaling.groups)
+            .filter(|group| group.provider.cloud_account().is_some())
+            .map(|group| group.provider.clone());
         let groups = settings.groups.iter();
         Self {
             endpoint: endpoint.into(),
             groups: groups.map(|group| GroupPlan::new(group, &urls)).collect(),
             settings,
             epoch,
+            clouds: clouds.collect(),
             urls,
         }
     }
@@ -93,10 +101,12 @@ impl GroupPlan {
     fn new(group: &Group, urls: &GatewayUrls) -> Self {
         let address = &urls.address;
         let template = &group.template;
-        // A hook, which is the user's own command, may start its workers on any machine. So they
-        // get an address that is not local, if the config has one.
+        // A hook, which is the user's own command, may start its workers on any machine, and so
+        // does a cloud. So they get an address that is not local, if the config has one.
         let remote_url = match group.provider {
-            ProviderConfig::Hook(_) => urls.public_url.as_ref().or(urls.advertise.as_ref()),
+            ProviderConfig::Hook(_) | ProviderConfig::Vast(_) | ProviderConfig::Runpod(_) => {
+                urls.public_url.as_ref().or(urls.advertise.as_ref())
+            }
             _ => None,
         };
         let gateway_url = template
@@ -111,7 +121,7 @@ impl GroupPlan {
         let joins_over_loopback = gateway_url.ip().is_some_and(|ip| ip.is_loopback());
         let has_remote_clients = !address.listen.ip().is_loopback() || urls.public_url.is_some();
         let needs_relay = (joins_over_loopback && has_remote_clients) || template.network.is_some();
-        let relay = template.relay.unwrap_or(needs_relay);
+        let relay = template.tunnel || template.relay.unwrap_or(needs_relay);
 
         // With a shared store a worker finds the other gateways by itself. A URL that comes from
         // this gateway is then left out of the revision, or each new leader would replace every

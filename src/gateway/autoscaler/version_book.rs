@@ -10,6 +10,7 @@ use std::{collections::BTreeMap, sync::Arc};
 use serde::{Deserialize, Serialize};
 
 use super::{
+    cloud_keys::with_key,
     plan::{ControllerPlan, GroupPlan},
     stored_definition::StoredDefinition,
 };
@@ -84,7 +85,9 @@ impl VersionBook {
             return (record, None);
         };
 
-        let group = with_present_bounds(group, configured);
+        let mut group = with_present_bounds(group, configured);
+        let own = Some(&configured.provider);
+        group.provider = with_key(&group.provider, own, &plan.clouds, environment);
         let group_plan = plan.for_group(&group);
         let revision = group_plan.revision.as_str();
         if record.proven.is_some() {

@@ -120,9 +120,13 @@ impl Endpoint {
             Some(correction) => correction.billed(request.measurement),
             None => Some(request.measurement),
         };
+        // A cloud may name a launched worker's true price only after the worker has joined.
+        let launch = worker.launch.as_ref();
+        let present_price =
+            launch.and_then(|_| self.read_pool(|pool, _| pool.price_of(&worker.id)));
         let mut used = Totals::of(
             &measurement.unwrap_or(request.measurement),
-            worker.price,
+            present_price.unwrap_or(worker.price),
             self.settings().token_prices,
         );
         let Accounting {

@@ -50,6 +50,8 @@ pub struct TokenLaunch {
     /// The worker's price in dollars per hour, which replaces the price that it states itself.
     pub price: f64,
     endpoint: Arc<str>,
+    /// Whether a cloud sets the price, which may then change after the worker has joined.
+    is_rented: bool,
 }
 
 impl LaunchTokens {
@@ -77,6 +79,16 @@ impl LaunchTokens {
     /// Accepts the token of a new launch.
     pub fn add(&self, record: &LaunchRecord) {
         self.state.lock().add(record);
+    }
+
+    /// Gives a rented launch, and its worker if that has joined, the price that its cloud charges.
+    pub fn set_price(&self, id: &LaunchId, price: f64) {
+        for launch in self.state.lock().by_token.values_mut() {
+            if launch.id == *id {
+                launch.price = price;
+            }
+        }
+        self.reprice_rented_workers(|launch| launch == id);
     }
 
     /// Finds the launch of `endpoint` that has this token.
@@ -109,7 +121,12 @@ impl LaunchTokens {
         let Some(launch) = spec.launch.clone() else {
             return;
         };
-        let earlier = self.state.lock().joined.insert(launch, spec.id.clone());
+        let earlier = self
+            .state
+            .lock()
+            .joined
+            .insert(launch.clone(), spec.id.clone());
+        self.reprice_rented_workers(|id| *id == launch);
         if let Some(earlier) = earlier
             && earlier != spec.id
         {
@@ -170,6 +187,26 @@ impl LaunchTokens {
         for (_, worker) in stopped {
             self.registry.remove(&worker, "it has been stopped");
         }
+        self.reprice_rented_workers(|_| true);
+    }
+
+    /// Gives the workers of the chosen rented launches their launches' prices in their pools.
+    fn reprice_rented_workers(&self, is_chosen: impl Fn(&LaunchId) -> bool) {
+        let prices: Vec<_> = {
+            let state = self.state.lock();
+            let launches = state.by_token.values();
+            launches
+                .filter(|launch| launch.is_rented && is_chosen(&launch.id))
+                .filter_map(|launch| Some((state.joined.get(&launch.id)?.clone(), launch.price)))
+                .collect()
+        };
+        for (id, price) in prices {
+            if let Some(worker) = self.registry.get(id.as_str()) {
+                worker
+                    .endpoint
+                    .update_pool(|pool, _| pool.set_price(&id, price));
+            }
+        }
     }
 
     fn remove_worker(&self, id: &LaunchId, reason: &str) {
@@ -186,6 +223,7 @@ impl State {
             id: record.id.clone(),
             price: record.price,
             endpoint: record.endpoint.clone(),
+            is_rented: record.provider.cloud_account().is_some(),
         };
         self.by_token.insert(record.token_digest, launch);
     }

@@ -236,7 +236,7 @@ impl Launch {
     }
 
     /// Works out whether the launch is what its group would start now. If so, it takes the group's
-    /// prices.
+    /// prices, unless it is rented and so has a price of its own.
     pub fn compare_with(&mut self, group: &GroupState) {
         let listed = &group.config.gpus;
         let has_listed_gpus = self.gpus.as_ref().is_none_or(|gpus| {
@@ -247,7 +247,7 @@ impl Launch {
         self.has_yet_to_pass &= !self.is_outdated && group.versions.proof.is_some();
         if self.is_outdated {
             self.replaces = None;
-        } else {
+        } else if group.config.provider.cloud_account().is_none() {
             self.price = group.config.price;
             self.cold_price = group.config.cold_price;
         }

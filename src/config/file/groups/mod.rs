@@ -1,5 +1,6 @@
 //! Checks an `[[endpoints.groups]]` table, which defines a kind of worker that usher can start.
 
+mod cloud;
 mod provider;
 mod template;
 
@@ -23,7 +24,7 @@ use crate::config::{
 const MIN_CALL_TIMEOUT: Duration = Duration::from_secs(30);
 
 /// An `[[endpoints.groups]]` table, as written in the file. It has the keys of every provider (the
-/// process, Docker, Kubernetes or hook code that starts the workers).
+/// code that starts the workers).
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields, expecting = "an [[endpoints.groups]] table")]
 pub struct GroupTable {
@@ -69,6 +70,18 @@ pub struct GroupTable {
     list: Option<Vec<Scalar>>,
     suspend: Option<Vec<Scalar>>,
     resume: Option<Vec<Scalar>>,
+    api_key: Option<Scalar>,
+    api_url: Option<Scalar>,
+    call_gap: Option<Scalar>,
+    list_lag: Option<Scalar>,
+    gpu: Option<Scalar>,
+    gpu_memory: Option<Scalar>,
+    disk: Option<Scalar>,
+    cuda: Option<Scalar>,
+    secure: Option<bool>,
+    glibc: Option<Scalar>,
+    arch: Option<Scalar>,
+    orphan_timeout: Option<Scalar>,
 }
 
 impl GroupTable {
@@ -92,6 +105,7 @@ impl GroupTable {
         if let ProviderConfig::Kubernetes(_) = group.provider {
             self.add_pod_settings(&mut group)?;
         }
+        self.add_rental_settings(&mut group)?;
 
         let mut seen_gpus = HashSet::new();
         for gpu in self.gpus.iter().flatten() {
@@ -145,8 +159,9 @@ impl GroupTable {
             }
         } else if let Some(gpus_per_worker) = &self.gpus_per_worker
             && !matches!(group.provider, ProviderConfig::Kubernetes(_))
+            && group.provider.cloud_account().is_none()
         {
-            // Only Kubernetes finds GPUs by itself.
+            // Only Kubernetes and the clouds find GPUs by themselves.
             return Err(gpus_per_worker
                 .problem("gpus_per_worker has no `gpus` to hand out; list them, or remove it"));
         }

@@ -11,7 +11,8 @@ use crate::{
     text::choose,
 };
 
-const PROVIDERS: [&str; 4] = ["process", "docker", "kubernetes", "hook"];
+const PROVIDERS: [&str; 6] = ["process", "docker", "kubernetes", "hook", "vast", "runpod"];
+const CLOUDS: &[&str] = &["vast", "runpod"];
 const DEFAULT_DOCKER_SOCKET: &str = "/var/run/docker.sock";
 
 impl GroupTable {
@@ -26,18 +27,20 @@ impl GroupTable {
             "process" => self.check_process(),
             "docker" => self.check_docker(),
             "kubernetes" => self.check_kubernetes(),
+            "vast" => self.check_vast(),
+            "runpod" => self.check_runpod(),
             _ => self.check_hooks(),
         }
     }
 
     fn refuse_keys_of_other_providers(&self, provider: &str) -> Result<(), Problem> {
         // Each entry is a key, whether the table sets it, and the providers that accept it.
-        let keys: [(&str, bool, &[&str]); 16] = [
+        let keys: [(&str, bool, &[&str]); _] = [
             ("gpus", self.gpus.is_some(), &["process", "docker"]),
             (
                 "image",
                 self.image.is_some(),
-                &["docker", "kubernetes", "hook"],
+                &["docker", "kubernetes", "hook", "vast", "runpod"],
             ),
             (
                 "sidecar_image",
@@ -61,6 +64,18 @@ impl GroupTable {
             ("list", self.list.is_some(), &["hook"]),
             ("suspend", self.suspend.is_some(), &["hook"]),
             ("resume", self.resume.is_some(), &["hook"]),
+            ("api_key", self.api_key.is_some(), CLOUDS),
+            ("api_url", self.api_url.is_some(), CLOUDS),
+            ("call_gap", self.call_gap.is_some(), CLOUDS),
+            ("list_lag", self.list_lag.is_some(), CLOUDS),
+            ("gpu", self.gpu.is_some(), CLOUDS),
+            ("gpu_memory", self.gpu_memory.is_some(), CLOUDS),
+            ("disk", self.disk.is_some(), CLOUDS),
+            ("cuda", self.cuda.is_some(), CLOUDS),
+            ("secure", self.secure.is_some(), CLOUDS),
+            ("glibc", self.glibc.is_some(), CLOUDS),
+            ("arch", self.arch.is_some(), CLOUDS),
+            ("orphan_timeout", self.orphan_timeout.is_some(), CLOUDS),
         ];
         for (key, is_set, accepted_by) in keys {
             if is_set && !accepted_by.contains(&provider) {
@@ -138,7 +153,7 @@ impl GroupTable {
     }
 
     /// Makes the error for a key that `provider` needs. `example` is a value for the key, in TOML.
-    fn missing_key(&self, provider: &str, key: &str, example: &str) -> Problem {
+    pub(super) fn missing_key(&self, provider: &str, key: &str, example: &str) -> Problem {
         self.provider.problem(format!(
             "provider {provider} needs `{key}`, like {key} = {example}"
         ))

@@ -30,7 +30,7 @@ fn parse_backend(text: &str) -> Result<Option<Backend>, <Backend as FromStr>::Er
 }
 
 impl GroupTable {
-    /// Parses the worker's template, apart from the settings that only a pod has.
+    /// Parses the worker's template, apart from the settings that only a pod or a rented machine has.
     pub(super) fn check_template(&self) -> Result<WorkerTemplate, Problem> {
         for (name, value) in &self.env {
             if name.is_empty() || name.contains(['=', '\0']) {
@@ -62,11 +62,13 @@ impl GroupTable {
             gateway_url: read!(self.gateway_url, BaseUrl::from_str),
             relay: self.relay,
             tls: self.tls,
+            tunnel: false,
             image: read!(self.image, String::from_str),
             sidecar_image: read!(self.sidecar_image, String::from_str),
             volumes: texts(&self.volumes),
             network: read!(self.network, String::from_str).filter(|name| name != "host"),
             pod: None,
+            rental: None,
         })
     }
 

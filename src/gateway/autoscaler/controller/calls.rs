@@ -145,7 +145,15 @@ impl Controller {
                 // This takes the worker out of the pool. Its token stays valid for a resume.
                 self.context.launch_tokens.remove_spare_worker(id);
             }
-            PreparedCall::Stop => return provider.stop(id).await,
+            PreparedCall::Stop => {
+                let has_failed = self.scaler.lock().has_failed(id);
+                let stopping = if has_failed {
+                    provider.stop_failed(id)
+                } else {
+                    provider.stop(id)
+                };
+                return stopping.await;
+            }
         }
         Ok(String::new())
     }
@@ -183,7 +191,9 @@ impl Controller {
         }
         let starting = provider.start(&spec);
         if !spec.group.provider.is_local() {
-            return starting.await;
+            starting.await?;
+            self.record_true_price(provider, id).await;
+            return Ok(());
         }
         let result = stopping_all.run_until_cancelled(starting).await;
         result.unwrap_or_else(|| Err(ProviderError::OutcomeUnknown(stopping())))
@@ -230,6 +240,7 @@ impl Controller {
             gpus,
             relay: group_plan.relay,
             benchmark: self.plan.settings.benchmark,
+            withdrawn: self.shared.starts_withdrawn.clone(),
         })
     }
 }

@@ -9,6 +9,7 @@
 //! across a provider call.
 
 mod calls;
+mod prices;
 mod rollouts;
 mod setup;
 
@@ -101,6 +102,9 @@ struct Shared {
     /// Cancelled when the last of these controllers has ended. It aborts every call except the
     /// starts that have reached their provider.
     ended: CancellationToken,
+    /// Cancelled together with either of those two. It ends the starts that have reached their
+    /// provider, but are still waiting for their turn at a cloud.
+    starts_withdrawn: CancellationToken,
     /// The launches whose start was cut at its timeout, so that their machines may yet appear.
     timed_out_starts: Mutex<HashSet<LaunchId>>,
     /// The pool's count of requests when the first of these controllers began. Those requests must
@@ -156,6 +160,7 @@ impl Controller {
             }
         }
         self.shared.ended.cancel();
+        self.shared.starts_withdrawn.cancel();
         let will_free_gpus = false;
         self.gpus.set_will_free(&self.plan.endpoint, will_free_gpus);
     }
@@ -256,6 +261,7 @@ impl Controller {
         if self.shutdown.is_cancelled() && settings.stop_on_exit && queued == 0 {
             scaler.close();
             self.shared.stopping_all.cancel();
+            self.shared.starts_withdrawn.cancel();
         }
         let name = &self.plan.endpoint;
         for id in scaler.newly_gone() {
@@ -360,6 +366,7 @@ impl Controller {
         self.scaler
             .lock()
             .handle_provider_list(provider_index, list, asked_at, Instant::now());
+        self.record_true_prices(provider_index).await;
     }
 }
 

@@ -22,6 +22,7 @@ use crate::{
     clock::unix_ms,
     config::{Group, ProviderConfig, ScalingConfig},
     gateway::autoscaler::{
+        cloud_keys::with_key,
         gpus::GpuAllocator,
         plan::ControllerPlan,
         redactor::OutputRedactor,
@@ -76,10 +77,15 @@ impl Controller {
         gpus.free_endpoint(endpoint);
         for record in &stored.launches {
             let provider_index =
-                groups.provider_for(&record.id, &record.provider, &plan, &context)?;
+                groups.provider_for(&record.id, &record.provider, &plan, &shared, &context)?;
             let ordered_at = stored.ordered_at.get(&record.id);
-            let time_left =
-                ordered_at.and_then(|&at| start_time_left(&groups.providers[provider_index], at));
+            let entry = &groups.providers[provider_index];
+            let age = ordered_at.and_then(|&at| time_since(at));
+            if let Some(age) = age {
+                let ended_ago = age.saturating_sub(entry.call_timeout);
+                entry.provider.expect_start(&record.id, ended_ago);
+            }
+            let time_left = age.and_then(|age| start_time_left(entry, age));
             gpus.adopt(&record.gpus, &record.id, endpoint);
             let launch = AdoptedLaunch {
                 id: record.id.clone(),
@@ -125,7 +131,7 @@ impl Controller {
             let provider = &self.providers[index].config;
             provider_indexes.insert(
                 id.clone(),
-                groups.provider_for(id, provider, &plan, context)?,
+                groups.provider_for(id, provider, &plan, &self.shared, context)?,
             );
         }
         let place = |id: &LaunchId, _| Placement {
@@ -193,6 +199,7 @@ impl Shared {
             call_permits: Semaphore::new(MAX_CONCURRENT_CALLS),
             stopping_all: CancellationToken::new(),
             ended: CancellationToken::new(),
+            starts_withdrawn: CancellationToken::new(),
             timed_out_starts: Mutex::default(),
             earlier_requests: snapshot.traffic.requests,
             book: Mutex::new(book),
@@ -247,10 +254,14 @@ impl Groups {
         id: &LaunchId,
         recorded: &ProviderConfig,
         plan: &ControllerPlan,
+        shared: &Shared,
         context: &ControllerContext,
     ) -> anyhow::Result<usize> {
         let mut groups = plan.settings.groups.iter().zip(&self.setups);
-        if let Some((group, setup)) = groups.find(|(group, _)| *group.name == *id.group()) {
+        let own = groups.find(|(group, _)| *group.name == *id.group());
+        let own_provider = own.map(|(group, _)| &group.provider);
+        let recorded = &with_key(recorded, own_provider, &plan.clouds, &shared.environment);
+        if let Some((group, setup)) = own {
             if is_managed_by(recorded, group) {
                 return Ok(setup.provider_index);
             }
@@ -278,14 +289,18 @@ fn with_present_prices(launches: &[&LaunchRecord], scaler: &Scaler) -> Vec<Launc
     repriced.collect()
 }
 
-/// Returns for how much longer a start that was ordered at `unix_seconds` may take effect. Only a
-/// hook's work can outlast the gateway that began it.
-fn start_time_left(provider: &ProviderEntry, unix_seconds: i64) -> Option<Duration> {
+fn time_since(unix_seconds: i64) -> Option<Duration> {
+    let seconds = (unix_ms() / 1000).saturating_sub(unix_seconds.try_into().ok()?);
+    Some(Duration::from_secs(seconds))
+}
+
+/// Returns for how much longer a start that was ordered `age` ago may take effect. Only a hook's
+/// work can outlast the gateway that began it.
+fn start_time_left(provider: &ProviderEntry, age: Duration) -> Option<Duration> {
     if !matches!(provider.config, ProviderConfig::Hook(_)) {
         return None;
     }
-    let age = (unix_ms() / 1000).saturating_sub(unix_seconds.try_into().ok()?);
-    provider.call_timeout.checked_sub(Duration::from_secs(age))
+    provider.call_timeout.checked_sub(age)
 }
 
 /// Returns the index of a provider that serves `group`. Groups share one where they can.
