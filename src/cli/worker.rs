@@ -47,7 +47,11 @@ pub struct Args {
         value_parser = secret_parser::<Secret>()
     )]
     join_token: Secret,
-    /// The address to listen on, for clients and the gateway
+    /// Listen on no port, and take requests over a connection to the gateway. This works behind NAT,
+    /// and obeys HTTPS_PROXY [default: only if the gateway cannot reach this sidecar]
+    #[arg(long, conflicts_with_all = ["advertise", "tls", "tls_cert", "static_token"])]
+    tunnel: bool,
+    /// The address to listen on, for clients and the gateway. --tunnel does not use it
     #[arg(
         long,
         default_value = "0.0.0.0:9001",
@@ -118,6 +122,12 @@ pub struct Args {
     /// The other gateways that use the same --state as the gateway that started this worker
     #[arg(long = "peer", hide = true, value_parser = secret_parser::<BaseUrl>())]
     peers: Vec<BaseUrl>,
+    /// Never dial the plain HTTP addresses that gateways list for each other
+    #[arg(long, hide = true, requires = "tunnel")]
+    https_only: bool,
+    /// Stop the engine and fail once no gateway has answered for this long
+    #[arg(long, hide = true, value_parser = values::positive_duration)]
+    exit_without_gateway: Option<Duration>,
 
     /// The engine's URL
     #[arg(
@@ -237,6 +247,9 @@ impl Args {
             gateways: self.gateways,
             endpoint: self.endpoint,
             join_token: self.join_token,
+            tunnel: self.tunnel,
+            https_only: self.https_only,
+            exit_without_gateway: self.exit_without_gateway,
             listen: self.listen,
             advertise: self.advertise,
             relay: self.relay,

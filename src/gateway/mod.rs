@@ -71,7 +71,7 @@ use self::{
     requests::{OutcomesByKey, RequestLog},
     store_errors::StoreErrors,
     vast::Vast,
-    workers::{Registry, Sidecars},
+    workers::{OwnBinary, Registry, Sidecars},
 };
 pub use self::{
     handover::{InvitationCode, tell_inviter_of_error},
@@ -99,6 +99,7 @@ pub struct Gateway {
     endpoints: Arc<Endpoints>,
     registry: Arc<Registry>,
     sidecars: Sidecars,
+    pub binary: OwnBinary,
     cluster: Arc<Cluster>,
     dispatcher: Arc<Dispatcher>,
     vast: Arc<Vast>,
@@ -137,10 +138,18 @@ impl Gateway {
                 .values()
                 .map(|endpoint| EndpointStatus {
                     fallbacks: snapshot.fallback_statuses(endpoint),
+                    join_command: self.join_command(&endpoint.name),
                     ..endpoint.status()
                 })
                 .collect(),
         }
+    }
+
+    /// Returns the shell command with which a machine joins an endpoint, if that has a join token.
+    pub fn join_command(&self, endpoint: &str) -> Option<String> {
+        let snapshot = self.endpoints.snapshot();
+        snapshot.endpoints.get(endpoint)?.settings().join_token?;
+        self.binary.join_command(&snapshot.config, endpoint)
     }
 
     /// Saves this gateway's drains in the store, and applies those that other gateways have saved.

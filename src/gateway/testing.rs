@@ -126,7 +126,7 @@ impl Components {
         };
         let report_secret = Secret::from_random("", Default::default());
         let listen = "0.0.0.0:9001".parse().unwrap();
-        let session = SidecarSession::new(&worker.id, Digest::of(id), report_secret, listen);
+        let session = SidecarSession::new(&worker.id, Digest::of(id), report_secret, listen, &[]);
         let relayed = false;
         WorkerHandle::sidecar(worker, Arc::new(UnreachableTransport), session, relayed)
     }

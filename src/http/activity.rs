@@ -31,6 +31,7 @@ use super::{
     body_memory::{BodyClaim, BodyMemory},
     closing_order::{WaitReason, Waiting},
     principal::Principal,
+    upgrade::OnUpgrade,
 };
 
 /// What all connections of one listener share.
@@ -58,6 +59,8 @@ pub(super) struct Activity {
     principal: Mutex<Principal>,
     /// The task that serves the connection, until it has been told to end.
     task: Mutex<Option<AbortHandle>>,
+    /// What becomes of the connection, if a response has switched it to another protocol.
+    upgrade: Mutex<Option<OnUpgrade>>,
 }
 
 /// An optional point in time, stored as microseconds since the connection was accepted. 0 is none.
@@ -93,6 +96,7 @@ impl Activity {
             write_stalled_since: Moment::default(),
             principal: Mutex::default(),
             task: Mutex::default(),
+            upgrade: Mutex::default(),
         })
     }
 
@@ -147,6 +151,14 @@ impl Activity {
             age,
             waited: age.saturating_sub(since),
         })
+    }
+
+    pub fn set_upgrade(&self, on_upgrade: OnUpgrade) {
+        *self.upgrade.lock() = Some(on_upgrade);
+    }
+
+    pub fn take_upgrade(&self) -> Option<OnUpgrade> {
+        self.upgrade.lock().take()
     }
 
     /// Names the task that [`Self::close`] ends.

@@ -1,10 +1,9 @@
-//! Serves one accepted connection: its TLS handshake, its timeouts, and an id for each request.
+//! Serves one accepted connection: its TLS handshake, its timeouts, and how it ends.
 
 use std::{
     convert::Infallible,
     future::poll_fn,
-    io::Cursor,
-    net::{IpAddr, SocketAddr},
+    net::SocketAddr,
     os::fd::OwnedFd,
     pin::{Pin, pin},
     sync::{
@@ -15,43 +14,25 @@ use std::{
     time::Duration,
 };
 
-use axum::{
-    Router,
-    body::HttpBody,
-    extract::Request,
-    response::{IntoResponse, Response},
-};
+use axum::{Router, extract::Request, response::Response};
 use bytes::Bytes;
-use http::{HeaderValue, StatusCode, header::CONNECTION};
-use hyper::{server::conn::http1, service::service_fn};
+use futures_util::TryFutureExt;
+use http::{HeaderValue, header::CONNECTION};
+use hyper::{body::Incoming, server::conn::http1, service::service_fn};
 use hyper_util::rt::{TokioIo, TokioTimer};
 use socket2::{SockRef, TcpKeepalive};
 use tokio::{
-    io::{AsyncRead, AsyncReadExt, AsyncWrite},
     net::TcpStream,
     sync::mpsc,
     time::{Instant, timeout_at},
 };
 use tokio_util::sync::CancellationToken;
-use tower::ServiceExt;
 
 use super::{
-    REQUEST_ID,
     activity::{Activity, BusyBody, WatchedStream},
-    body_memory::BodyClaim,
-    error_response::MAX_PATH_LENGTH,
-    linger::LingeringBody,
-    principal::Principal,
-    request::Caller,
+    answer::{ServedPaths, answer},
     tls::Certificate,
-    yielding::yield_to_ready_tasks,
-};
-use crate::{
-    protocol::{
-        error::{ApiError, Cause},
-        keys::KEYS_PATH,
-    },
-    text::excerpt,
+    upgrade::{Duplex, prepend},
 };
 
 /// How long a connection may wait for the headers of its next request. Load balancers keep idle
@@ -63,9 +44,6 @@ const DEAD_PEER_TIMEOUT: Duration = Duration::from_secs(120);
 /// Bytes that hyper may hold for a slow client before back-pressure reaches the engine. This is
 /// also the limit on a request's headers.
 const MAX_BUFFER_BYTES: usize = 32 << 10;
-/// A complete reply above this size counts against its key's share of the memory for bodies. A
-/// smaller one soon leaves for the socket's buffer.
-const LARGE_REPLY_BYTES: u64 = 256 << 10;
 /// How long a stopping server waits for the first request of a client that has just connected.
 const SHUTDOWN_GRACE: Duration = Duration::from_secs(1);
 /// How long a replaced server keeps an idle connection that it cannot pass to its successor. A
@@ -73,9 +51,6 @@ const SHUTDOWN_GRACE: Duration = Duration::from_secs(1);
 const LAST_REQUEST_WAIT: Duration = Duration::from_secs(2);
 /// The first byte that a TLS client sends: the record type "handshake".
 const TLS_HANDSHAKE: u8 = 0x16;
-/// Path prefixes that a TLS listener also serves in plain HTTP to its own machine. Local sidecars
-/// and health checks call 127.0.0.1, which no certificate names.
-const LOCAL_PLAIN_PREFIXES: [&str; 3] = ["/workers/", "/healthz", "/readyz"];
 
 /// Tells a listener's connections to finish their current request and close.
 #[derive(Default)]
@@ -190,10 +165,7 @@ impl ClientConnection {
 
     /// Serves requests until the connection closes. Once the listener has a successor, this returns
     /// the stream as soon as it is idle, with any bytes of the next request that have been read.
-    async fn serve_http<S>(&self, stream: S, routes: ServedPaths) -> Option<(S, Bytes)>
-    where
-        S: AsyncRead + AsyncWrite + Unpin,
-    {
+    async fn serve_http<S: Duplex>(&self, stream: S, routes: ServedPaths) -> Option<(S, Bytes)> {
         let got_request = AtomicBool::new(false);
         let activity = &self.activity;
         let service = service_fn(|request| {
@@ -215,16 +187,27 @@ impl ClientConnection {
             }
             Poll::Pending => Poll::Pending,
         });
-        match self.before_first_request(first_request).await {
-            Some(Opening::GotRequest) => {}
-            None if self.shutdown.successor.get().is_some() => {}
-            Some(Opening::Closed) | None => return None,
-        }
+        let opening = match self.before_first_request(first_request).await {
+            Some(opening) => opening,
+            None if self.shutdown.successor.get().is_some() => Opening::GotRequest,
+            None => return None,
+        };
 
-        tokio::select! {
-            biased;
-            _ = &mut connection => return None,
-            () = self.shutdown.wait() => {}
+        let has_ended = matches!(opening, Opening::Closed)
+            || tokio::select! {
+                biased;
+                _ = &mut connection => true,
+                () = self.shutdown.wait() => false,
+            };
+        if has_ended {
+            let on_upgrade = activity.take_upgrade()?;
+            let parts = connection.into_parts();
+            let stream = parts.io.into_inner().stream;
+            let listener_closed = self.shutdown.token.child_token();
+            on_upgrade
+                .run(stream, parts.read_buf, listener_closed)
+                .await;
+            return None;
         }
         if self.shutdown.successor.get().is_none() {
             Pin::new(&mut connection).graceful_shutdown();
@@ -254,14 +237,8 @@ impl ClientConnection {
 
     /// Waits briefly for one more request, which starts with `unread`. Its response tells the
     /// client to reconnect.
-    async fn serve_last_request(
-        &self,
-        stream: impl AsyncRead + AsyncWrite + Unpin,
-        unread: Bytes,
-        routes: ServedPaths,
-    ) {
-        let (reader, writer) = tokio::io::split(stream);
-        let stream = tokio::io::join(Cursor::new(unread).chain(reader), writer);
+    async fn serve_last_request(&self, stream: impl Duplex, unread: Bytes, routes: ServedPaths) {
+        let stream = prepend(unread, stream);
         let service = service_fn(|request| self.respond(request, routes));
         let connection = http_settings(LAST_REQUEST_WAIT)
             .keep_alive(false)
@@ -269,32 +246,23 @@ impl ClientConnection {
         let _ = connection.await;
     }
 
-    /// Answers one request, during which the connection counts as busy.
     fn respond(
         &self,
-        request: Request<hyper::body::Incoming>,
+        request: Request<Incoming>,
         routes: ServedPaths,
     ) -> impl Future<Output = Result<Response<BusyBody>, Infallible>> + use<> {
         let activity = self.activity.clone();
-        let busy = activity.busy();
-        let request = LingeringBody::wrap(request, activity.busy());
-        let caller = Caller::new(self.peer, activity.clone(), request.headers());
-        let router = self.router.clone();
         // A client that sends requests without a pause must not keep a replaced server alive.
         let is_last = self.shutdown.successor.get().is_some();
-        async move {
-            let (mut response, claim) =
-                handle_request(request, caller, &activity, router, routes).await?;
-            if is_last {
-                let close = HeaderValue::from_static("close");
-                response.headers_mut().insert(CONNECTION, close);
-            }
-            Ok(response.map(|body| BusyBody {
-                body,
-                claim,
-                _busy: busy,
-            }))
-        }
+        answer(request, self.peer, activity, self.router.clone(), routes).map_ok(
+            move |mut response| {
+                if is_last {
+                    let close = HeaderValue::from_static("close");
+                    response.headers_mut().insert(CONNECTION, close);
+                }
+                response
+            },
+        )
     }
 }
 
@@ -323,118 +291,4 @@ fn set_socket_options(stream: &TcpStream) {
     let _ = socket.set_tcp_keepalive(&TcpKeepalive::new().with_time(DEAD_PEER_TIMEOUT / 4));
     #[cfg(target_os = "linux")]
     let _ = socket.set_tcp_user_timeout(Some(DEAD_PEER_TIMEOUT));
-}
-
-/// Passes a request to the router, logs an error response, and adds the request's id to the reply.
-/// Also returns the claim on memory that the reply has to keep.
-async fn handle_request(
-    mut request: Request<LingeringBody>,
-    caller: Caller,
-    activity: &Activity,
-    router: Router,
-    routes: ServedPaths,
-) -> Result<(Response, Option<BodyClaim>), Infallible> {
-    let uri = request.uri().clone();
-    request.extensions_mut().insert(caller.clone());
-    let mut response = if routes.include(uri.path()) {
-        router.oneshot(request).await?
-    } else {
-        Cause::InvalidRequest
-            .because("this address speaks TLS; use https://")
-            .into_response()
-    };
-    let claim = claim_large_reply(&response, activity).unwrap_or_else(|refusal| {
-        response = refusal.into_response();
-        None
-    });
-    if let Some(error) = response.extensions_mut().remove::<ApiError>() {
-        log_error(&error, response.status(), &caller, uri.path());
-    }
-    response
-        .headers_mut()
-        .insert(REQUEST_ID, caller.into_request_id());
-    yield_to_ready_tasks().await;
-    Ok((response, claim))
-}
-
-/// Claims the memory of a reply that is large and complete, since its client may never read it. A
-/// reply that is streamed needs no claim: it is made only as fast as it is read.
-fn claim_large_reply(
-    response: &Response,
-    activity: &Activity,
-) -> Result<Option<BodyClaim>, ApiError> {
-    let size = response.body().size_hint().exact();
-    let Some(size) = size.filter(|size| *size > LARGE_REPLY_BYTES) else {
-        return Ok(None);
-    };
-    let principal @ Principal::Key(_) = activity.principal() else {
-        return Ok(None);
-    };
-    let claim = activity.body_memory().open_claim(principal);
-    claim.cover(size as usize)?;
-    Ok(Some(claim))
-}
-
-/// Logs an error response. `path` must have no query, since some clients put their API key there.
-fn log_error(error: &ApiError, status: StatusCode, caller: &Caller, path: &str) {
-    // The routes for keys end in a key's name, and people give its secret there by mistake.
-    let path = if path.starts_with(KEYS_PATH) {
-        KEYS_PATH
-    } else {
-        path
-    };
-    tracing::info!(
-        request_id = caller.request_id(),
-        peer = %caller.peer,
-        path = excerpt(path, MAX_PATH_LENGTH),
-        status = status.as_u16(),
-        code = error.cause.code(),
-        "{error}"
-    );
-}
-
-/// The paths that are served on a connection. Any other is refused for lack of TLS.
-#[derive(Clone, Copy)]
-enum ServedPaths {
-    All,
-    /// Only [`LOCAL_PLAIN_PREFIXES`].
-    LocalPlain,
-    None,
-}
-
-impl ServedPaths {
-    /// Returns the paths for plain HTTP from `peer` to a TLS listener at the address `local`.
-    fn without_tls(peer: IpAddr, local: IpAddr) -> Self {
-        if peer.to_canonical().is_loopback() || peer == local {
-            Self::LocalPlain
-        } else {
-            Self::None
-        }
-    }
-
-    fn include(self, path: &str) -> bool {
-        match self {
-            Self::All => true,
-            Self::LocalPlain => LOCAL_PLAIN_PREFIXES
-                .iter()
-                .any(|prefix| path.starts_with(prefix)),
-            Self::None => false,
-        }
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::ServedPaths;
-
-    #[test]
-    fn only_local_sidecars_and_health_checks_may_skip_tls() {
-        let is_allowed = |peer: &str, path| {
-            ServedPaths::without_tls(peer.parse().unwrap(), [10, 0, 0, 1].into()).include(path)
-        };
-        assert!(is_allowed("10.0.0.1", "/workers/join"));
-        assert!(is_allowed("::ffff:127.0.0.1", "/readyz"));
-        assert!(!is_allowed("10.0.0.5", "/workers/join"));
-        assert!(!is_allowed("127.0.0.1", "/route/"));
-    }
 }

@@ -4,6 +4,7 @@
 //! do not use this client: see [`crate::transport`].
 
 mod activity;
+mod answer;
 pub mod body_memory;
 pub mod client;
 mod closing_order;
@@ -11,12 +12,14 @@ mod connection;
 pub mod cors;
 mod error_response;
 mod linger;
+pub mod multiplexed;
 mod open_connections;
 mod principal;
 pub mod request;
 pub mod route_client;
 pub mod server;
 pub mod tls;
+pub mod upgrade;
 pub mod yielding;
 
 /// The header with the id that follows a request through the logs of every hop.

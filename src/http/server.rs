@@ -219,7 +219,7 @@ impl Listener {
     }
 
     /// Returns the plain HTTP URL at which this machine reaches the listener. A TLS listener serves
-    /// only `LOCAL_PLAIN_PREFIXES` (in `connection.rs`) there.
+    /// only `LOCAL_PLAIN_PREFIXES` (in `answer.rs`) there.
     pub fn local_url(&self) -> BaseUrl {
         if self.address.ip().is_unspecified() {
             SocketAddr::from((Ipv4Addr::LOCALHOST, self.address.port())).into()

@@ -10,8 +10,12 @@ use std::{
 use serde::{Deserialize, Serialize};
 use url::{Host, Url};
 
+use super::ids::WorkerId;
+
 /// The longest URL, in bytes. A worker names its own URL, which tickets and logs then repeat.
 const MAX_LEN: usize = 512;
+/// The start of the URL of a worker behind a tunnel. No name under `.invalid` ever resolves.
+const TUNNEL_PREFIX: &str = "http://tunnel.invalid/";
 
 /// An `http` or `https` URL with no trailing slash, query or password, so it is safe to extend and
 /// to log.
@@ -20,6 +24,15 @@ const MAX_LEN: usize = 512;
 pub struct BaseUrl(Arc<str>);
 
 impl BaseUrl {
+    /// Makes the URL that stands for a worker behind a tunnel, which has no address.
+    pub fn of_tunnel(worker: &WorkerId) -> Self {
+        Self(format!("{TUNNEL_PREFIX}{worker}").into())
+    }
+
+    pub fn is_tunnel(&self) -> bool {
+        self.0.starts_with(TUNNEL_PREFIX)
+    }
+
     pub fn as_str(&self) -> &str {
         &self.0
     }

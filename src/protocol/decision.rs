@@ -102,8 +102,9 @@ pub struct Candidate {
 pub enum Tier {
     /// A slot is free.
     Free,
-    /// A slot is free, but the request would miss the latency target, or the worker's error rate is
-    /// 50% or more. Only the `cheapest` policy has this tier.
+    /// The worker can take the request, but only if no better one can. Under `cheapest`, the request
+    /// would miss the latency target there, or the worker's error rate is 50% or more. Under
+    /// `least-load` and `round-robin`, the worker is far away and about to have a free slot.
     Crowded,
     /// The request would wait for a slot.
     Full,

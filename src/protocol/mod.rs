@@ -11,6 +11,7 @@ pub mod control;
 pub mod decision;
 pub mod error;
 pub mod error_class;
+pub mod gpu;
 pub mod history;
 pub mod ids;
 pub mod jwks;

@@ -8,6 +8,7 @@ use utoipa::ToSchema;
 pub use super::worker_state::{Condition, EngineInfo, WorkerState};
 use super::{
     base_url::BaseUrl,
+    gpu::GpuInfo,
     ids::{LaunchId, WorkerId},
     models::{ModelInfo, ModelList},
     policy::Policy,
@@ -144,6 +145,11 @@ pub struct EndpointStatus {
     pub fallbacks: Vec<FallbackStatus>,
     /// The workers in the pool, ordered by id.
     pub workers: Vec<WorkerStatus>,
+    /// A shell command that downloads usher from this gateway and joins the endpoint, with a
+    /// placeholder for the join token. It is `null` if the endpoint has no join token.
+    #[serde(default)]
+    #[schema(required)]
+    pub join_command: Option<String>,
     /// The scaler's status, or `null` if the endpoint starts no workers. A follower shows what the
     /// leader has published, for as long as there is a leader.
     #[serde(default)]
@@ -177,7 +183,8 @@ pub struct FallbackStatus {
 #[derive(Debug, Serialize, Deserialize, ToSchema)]
 #[schema(as = Worker, examples(json!({
     "id": "w-3fa85f64c2d1", "name": "w-3fa85f64c2d1", "url": "http://10.0.0.5:9001", "launch": null,
-    "relayed": false, "failed": 0, "failed_recently": 0, "last_error": null,
+    "relayed": false, "tunnel": false, "round_trip_ms": 0,
+    "failed": 0, "failed_recently": 0, "last_error": null,
     "state": "ready", "reason": "",
     "engine": {
         "backend": "vllm", "model": "Qwen/Qwen3-8B", "slots": 16, "max_model_len": 32768,
@@ -186,7 +193,7 @@ pub struct FallbackStatus {
     "price": 0.8, "in_flight": 3, "reserved": 1, "foreign": 0, "easing_in": false, "drained": false,
     "open_cost": 412, "completed": 9120, "tokens_per_second": 78.1, "seconds_per_unit": null,
     "models": [{"name": "Qwen/Qwen3-8B", "base": null, "max_model_len": 32768, "loaded": true}],
-    "lacks": []
+    "lacks": [], "gpus": [{"name": "NVIDIA L40S", "memory_mib": 46068}]
 })))]
 pub struct WorkerStatus {
     /// The worker's id.
@@ -205,12 +212,26 @@ pub struct WorkerStatus {
     pub launch: Option<LaunchId>,
     /// Whether clients reach the worker through the gateway.
     pub relayed: bool,
+    /// Whether the gateway reaches the worker through a tunnel that the worker has opened. Its
+    /// `url` then leads nowhere.
+    #[serde(default)]
+    #[schema(required)]
+    pub tunnel: bool,
+    /// The time of a round trip between the worker's sidecar and this gateway, in milliseconds. It
+    /// is 0 if that is under 10 ms, or is not known.
+    #[serde(default)]
+    #[schema(required, value_type = Count)]
+    pub round_trip_ms: u32,
     /// The worker's state, and the reason for it.
     #[serde(flatten)]
     pub condition: Condition,
     /// A description of the worker's engine, or `null` until the engine has answered.
     #[schema(required)]
     pub engine: Option<EngineInfo>,
+    /// The GPUs that the worker's sidecar has found with `nvidia-smi`.
+    #[serde(default)]
+    #[schema(required, value_type = Vec<GpuInfo>)]
+    pub gpus: Arc<[GpuInfo]>,
     /// The models and adapters that the engine lists, ordered by name.
     #[serde(default)]
     #[schema(required, value_type = Vec<ModelInfo>)]

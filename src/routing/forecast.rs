@@ -77,14 +77,20 @@ pub struct Forecast {
     /// Share of the worker's recent requests that ended in an error for which it may be to blame,
     /// from 0 to 1.
     pub error_rate: f64,
+    /// Seconds of a round trip to the worker, or 0 if it is near.
+    pub round_trip: f64,
+    /// Whether the worker is far, and takes a request though its slots all seem to be taken. See
+    /// [`super::distance`].
+    pub is_sent_ahead: bool,
 }
 
 impl Forecast {
-    /// Tells whether the worker has a free slot. Foreign requests are left out, because their
-    /// senders do not queue for a slot. If they counted, they could keep every slot taken, and
-    /// usher's own requests would never get a turn.
+    /// Tells whether the worker has a free slot, or should have one when a request gets there.
+    ///
+    /// Foreign requests are left out, because their senders do not queue for a slot. If they counted,
+    /// they could keep every slot taken, and usher's own requests would never get a turn.
     pub fn has_free_slot(&self) -> bool {
-        self.load.requests < self.slots
+        self.load.requests < self.slots || self.is_sent_ahead
     }
 
     /// Returns the seconds until the worker has a slot for a new request, if `ahead` more requests
@@ -122,7 +128,7 @@ impl Forecast {
         let decode_time =
             work.output_tokens * (self.speed.step_time(1.0 + others) + pause_per_step);
         // On a full worker, the backlog is already part of the wait.
-        let backlog = if self.has_free_slot() {
+        let backlog = if self.load.requests < self.slots {
             self.prefill_backlog()
         } else {
             0.0

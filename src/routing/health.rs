@@ -52,6 +52,10 @@ impl Health {
         self.change_to(Condition::new(WorkerState::Unhealthy, reason));
     }
 
+    pub fn mark_ready(&mut self) {
+        self.change_to(Condition::READY);
+    }
+
     fn change_to(&mut self, condition: Condition) {
         self.condition = condition;
         self.contrary_probes = 0;

@@ -8,6 +8,7 @@
 //! - [`pick`]: the choice of a worker. It uses the [`ledger`] of each worker's open work and the
 //!   [`prefix_cache`] to make a [`forecast`] for each candidate, which the [`policy`] turns into a
 //!   rank.
+//! - [`distance`]: sending requests ahead to a far worker, so that its slots stay full.
 //! - [`catalog`]: which workers have the model and the context length that a request [`needs`], and
 //!   which of them have shown that they [lack](lacks) its route. [`models`] tells the gateway.
 //! - [`ejection`]: keeping requests from a worker in which its circuit [`breaker`] has found a
@@ -27,6 +28,7 @@ mod breaker;
 mod catalog;
 mod comparisons;
 mod departure;
+mod distance;
 mod ejection;
 mod failures;
 mod forecast;
@@ -309,6 +311,18 @@ impl<W> Pool<W> {
                 reachability.mark_unhealthy(reason)
             }
             result => reachability.observe(result),
+        }
+        self.rerank(id);
+    }
+
+    /// Records that a worker has a tunnel, or why it has none. That is certain, unlike the result of
+    /// a single call, so it takes effect at once.
+    pub fn record_tunnel(&mut self, id: &WorkerId, state: Result<(), String>) {
+        if let Some(worker) = self.workers.get_mut(id) {
+            match state {
+                Ok(()) => worker.reachability.mark_ready(),
+                Err(reason) => worker.reachability.mark_unhealthy(reason),
+            }
         }
         self.rerank(id);
     }

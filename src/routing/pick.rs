@@ -398,7 +398,7 @@ impl<W> Pool<W> {
     /// Describes an evaluation for the record of why a request went where it did.
     fn to_candidate(&self, evaluation: &Evaluation, matches: &Matches) -> Candidate {
         let forecast = &evaluation.forecast;
-        let wait = forecast.wait(NO_REQUESTS_AHEAD, &self.averages);
+        let wait = forecast.round_trip + forecast.wait(NO_REQUESTS_AHEAD, &self.averages);
         Candidate {
             worker: evaluation.worker.clone(),
             tier: evaluation.rank.tier,

@@ -5,8 +5,9 @@
 //! score. Under every policy, free workers rank before full ones, and full ones rank by their wait.
 //! A request may still pass up a free worker to wait for a full one (see [`OptionalWait`]).
 //!
-//! - `balanced` scores in seconds: the request's own time, plus the delay that it causes to other
-//!   requests. Price multiplies or divides that by up to 1.15, and recent errors raise it steeply.
+//! - `balanced` scores in seconds: the request's own time with its round trip, plus the delay that it
+//!   causes to other requests. Price multiplies or divides that by up to 1.15, and recent errors
+//!   raise it steeply.
 //! - `cheapest` scores in millionths of a dollar, among the workers on which waiting and other
 //!   requests delay the request by at most `latency_target`, and whose error rate is under 50%. The
 //!   other free workers follow as [`Tier::Crowded`], in `balanced` order.
@@ -106,6 +107,12 @@ impl Policy {
         if !worker.has_free_slot() {
             return rank(Tier::Full, wait, open_tokens);
         }
+        // The last two policies do not weigh the wait, so they have to prefer a slot that is really free.
+        let tier = if worker.is_sent_ahead {
+            Tier::Crowded
+        } else {
+            Tier::Free
+        };
         match self {
             Self::Balanced => {
                 let score = balanced_score(worker, work, wait, averages);
@@ -123,9 +130,9 @@ impl Policy {
             }
             Self::LeastLoad => {
                 let requests = worker.load.requests + worker.foreign_requests;
-                rank(Tier::Free, requests.into(), open_tokens)
+                rank(tier, requests.into(), open_tokens)
             }
-            Self::RoundRobin => rank(Tier::Free, 0.0, 0),
+            Self::RoundRobin => rank(tier, 0.0, 0),
         }
     }
 
@@ -207,18 +214,19 @@ impl OptionalWait {
 /// Returns the seconds that a request would take on a worker and add to all other requests,
 /// weighted by the worker's price and error rate.
 fn balanced_score(worker: &Forecast, work: Work, wait: f64, averages: &PoolAverages) -> f64 {
-    let seconds = wait + worker.run_time(work, averages) + worker.delay_to_others(work, averages);
+    let own_time = worker.round_trip + wait + worker.run_time(work, averages);
+    let seconds = own_time + worker.delay_to_others(work, averages);
     // A worker that fails or refuses requests at once always looks idle, so errors must count. An
     // error rate of 50% makes the score about four times as high.
     let success_rate = 1.0 - ERROR_RATE_SCALE * worker.error_rate;
     seconds * price_factor(worker, averages) / success_rate.powi(2)
 }
 
-/// Tells whether `wait` and the delay from other requests stay within the latency target, on a
-/// worker that mostly succeeds.
+/// Tells whether the round trip, `wait` and the delay from other requests stay within the latency
+/// target, on a worker that mostly succeeds.
 fn meets_latency_target(worker: &Forecast, work: Work, wait: f64, averages: &PoolAverages) -> bool {
-    worker.error_rate < MAX_ERROR_RATE_FOR_TARGET
-        && wait + worker.delay_from_others(work, averages) <= averages.latency_target.as_secs_f64()
+    let delay = worker.round_trip + wait + worker.delay_from_others(work, averages);
+    worker.error_rate < MAX_ERROR_RATE_FOR_TARGET && delay <= averages.latency_target.as_secs_f64()
 }
 
 /// Returns a request's price in millionths of a dollar, on a worker that is kept full. Its decoding

@@ -10,15 +10,26 @@ use std::{
 };
 
 use super::{
-    averages::PoolAverages, breaker::Fault, catalog::ClassId, departure::Departure,
-    forecast::Forecast, health::Health, key_counts::CountsByKey, lacks::RouteHistory,
-    ledger::Ledger, needs::Abilities, policy::Rank, prefix_cache::PrefixCache,
+    averages::PoolAverages,
+    breaker::Fault,
+    catalog::ClassId,
+    departure::Departure,
+    distance::{counted_round_trip, should_send_ahead},
+    forecast::Forecast,
+    health::Health,
+    key_counts::CountsByKey,
+    lacks::RouteHistory,
+    ledger::Ledger,
+    needs::Abilities,
+    policy::Rank,
+    prefix_cache::PrefixCache,
     track_record::TrackRecord,
 };
 use crate::{
     protocol::{
         base_url::BaseUrl,
         control::{FinishedRequest, GatewayView, MAX_OPEN_REQUESTS, Report},
+        gpu::GpuInfo,
         ids::{LaunchId, WorkerId},
         models::{ModelList, RouteAndModel},
         status::{Condition, EngineInfo, WorkerState, WorkerStatus},
@@ -54,6 +65,7 @@ pub struct WorkerSpec {
     pub relayed: bool,
     /// The id of the scaler's order for this worker (its launch), if the scaler started it.
     pub launch: Option<LaunchId>,
+    pub gpus: Arc<[GpuInfo]>,
 }
 
 /// One worker's state within a pool.
@@ -115,6 +127,8 @@ struct Reported {
     is_fully_lent: bool,
     /// Whether other gateways have drained or retired the worker, or may still send it requests.
     other_gateways: GatewayView,
+    /// The round trip to the worker, or zero if it is near.
+    round_trip: Duration,
 }
 
 impl Reported {
@@ -128,6 +142,7 @@ impl Reported {
         self.foreign_requests = report.foreign.min(MAX_OPEN_REQUESTS);
         self.is_fully_lent = report.is_fully_lent;
         self.other_gateways = report.other_gateways;
+        self.round_trip = counted_round_trip(report.round_trip_ms);
         if self.engine.as_deref() != report.engine.as_ref() {
             let cut = |text: &Option<String>, limit| Some(excerpt(text.as_ref()?, limit));
             let engine = report.engine.as_ref().map(|engine| EngineInfo {
@@ -189,6 +204,7 @@ impl Worker {
                 foreign_requests: 0,
                 is_fully_lent: false,
                 other_gateways: GatewayView::default(),
+                round_trip: Duration::ZERO,
             },
             ready_since: None,
             slow_start_left: 1.0,
@@ -385,7 +401,7 @@ impl Worker {
             load.requests += 1;
             foreign_requests = foreign_requests.saturating_sub(1);
         }
-        Forecast {
+        let mut forecast = Forecast {
             load,
             foreign_requests,
             // The share is squared, so that workers that started a second apart stay about even.
@@ -394,7 +410,11 @@ impl Worker {
             speed: self.record.speed.expected(averages.speed),
             price: self.spec.price,
             error_rate: self.error_rate,
-        }
+            round_trip: self.reported.round_trip.as_secs_f64(),
+            is_sent_ahead: false,
+        };
+        forecast.is_sent_ahead = should_send_ahead(&forecast, averages);
+        forecast
     }
 
     /// Returns the forecast for one key's request, for which that key's own errors count as well.
@@ -424,8 +444,11 @@ impl Worker {
             url: self.spec.url.clone(),
             launch: self.spec.launch.clone(),
             relayed: self.spec.relayed,
+            tunnel: self.spec.url.is_tunnel(),
+            round_trip_ms: self.reported.round_trip.as_millis() as u32,
             condition: self.condition(),
             engine: self.reported.engine.as_deref().cloned(),
+            gpus: self.spec.gpus.clone(),
             models: self.reported.models.clone(),
             lacks: self.route_history.flagged().map(describe_lack).collect(),
             price: self.spec.price,

@@ -173,6 +173,10 @@ impl Links {
         combined_view(self.all_except(url))
     }
 
+    pub fn is_any_answering(&self) -> bool {
+        self.0.values().any(Link::is_answering)
+    }
+
     /// Tells whether any gateway has this worker in its pool as ready.
     pub fn is_ready_at_any_gateway(&self) -> bool {
         self.0

@@ -3,8 +3,9 @@
 //! gateways.
 //!
 //! This file starts and stops it. `routes` serves the requests, `links` keeps what is known of each
-//! gateway, an `uplink` joins and reports to one gateway, `billing` sees to it that each request is
-//! billed once, and `supervisor` runs the engine if the sidecar was given its command.
+//! gateway, and an `uplink` joins and reports to one gateway over a `channel`, which may be a tunnel.
+//! `billing` sees to it that each request is billed once, and `supervisor` runs the engine if the
+//! sidecar was given its command.
 //!
 //! # Lock order
 //!
@@ -14,11 +15,15 @@
 
 mod benchmark;
 mod billing;
+mod channel;
+mod gpus;
 mod links;
+mod round_trip;
 mod routes;
 mod settings;
 mod supervisor;
 mod tls_key;
+mod tunnel_calls;
 mod unbilled;
 mod uplink;
 
@@ -30,7 +35,8 @@ use std::{
 use futures_util::{StreamExt, stream::FuturesUnordered};
 use parking_lot::Mutex;
 use tokio::{sync::watch, time::timeout};
-use tokio_util::sync::CancellationToken;
+use tokio_util::{sync::CancellationToken, task::TaskTracker};
+use tracing::field::display;
 
 use self::{links::Links, tls_key::TlsKey, unbilled::Unbilled, uplink::Uplink};
 pub use self::{
@@ -46,9 +52,11 @@ use crate::{
         server::Listener,
         tls::Certificate,
     },
-    protocol::{control::EndpointLimits, ids::WorkerId, jwks::KeySet, secret::Secret},
+    protocol::{
+        control::EndpointLimits, gpu::GpuInfo, ids::WorkerId, jwks::KeySet, secret::Secret,
+    },
     ticket::{ForwardClock, TicketVerifier},
-    transport::Connector,
+    transport::{Connector, tunnel::TunnelDialer},
 };
 
 /// The longest that a draining sidecar waits for tickets that a gateway has already issued.
@@ -68,6 +76,7 @@ struct Sidecar {
     id_secret: Secret,
     /// The settings, with `listen` replaced by the address that was bound.
     settings: SidecarSettings,
+    gpus: Vec<GpuInfo>,
     driver: Arc<EngineDriver>,
     auth: TicketAuth,
     body_memory: Arc<BodyMemory>,
@@ -80,6 +89,9 @@ struct Sidecar {
     /// The finished requests that no gateway has acknowledged billing.
     unbilled: Mutex<Unbilled>,
     http: Client,
+    dialer: TunnelDialer,
+    /// One task for each open tunnel, which serves the requests on it.
+    tunnels: TaskTracker,
     /// Cancelled when the sidecar stops, which makes each uplink send its last report.
     leaving: CancellationToken,
     /// Cancelled by the first request from a client, or when the sidecar is told to stop.
@@ -103,19 +115,28 @@ pub async fn run(mut settings: SidecarSettings, stop: CancellationToken) -> anyh
             tls_key.as_ref().map(|key| key.certificate.clone())
         }
     };
-    let listener = Listener::bind(settings.listen, "--listen")?
-        .with_limits(settings.connections)
-        .with_tls(certificate);
-    settings.listen = listener.address;
+    let listener = if settings.tunnel {
+        None
+    } else {
+        let listener = Listener::bind(settings.listen, "--listen")?;
+        settings.listen = listener.address;
+        Some(
+            listener
+                .with_limits(settings.connections)
+                .with_tls(certificate),
+        )
+    };
     let benchmark_token = Secret::from_random("", rand::random());
     let sidecar = Arc::new(Sidecar::new(
         settings,
-        &listener,
+        listener.as_ref(),
+        gpus::detect().await,
         tls_key,
         &benchmark_token,
         &stop,
     )?);
-    tracing::info!(listen = %listener.address, worker = %sidecar.id, "the sidecar is up");
+    let listen = listener.as_ref().map(|listener| display(listener.address));
+    tracing::info!(listen, worker = %sidecar.id, "the sidecar is up");
 
     // The engine is stopped only after serving has ended, so that open requests can finish.
     let stop_engine = CancellationToken::new();
@@ -133,7 +154,8 @@ pub async fn run(mut settings: SidecarSettings, stop: CancellationToken) -> anyh
 impl Sidecar {
     fn new(
         settings: SidecarSettings,
-        listener: &Listener,
+        listener: Option<&Listener>,
+        gpus: Vec<GpuInfo>,
         tls_key: Option<TlsKey>,
         benchmark_token: &Secret,
         stop: &CancellationToken,
@@ -141,6 +163,12 @@ impl Sidecar {
         let id = settings.name.with_suffix(rand::random());
         let http = client()?;
         let engine = EngineClient::new(Connector::new(http.clone()), settings.engine.clone());
+        // A sidecar that chooses a tunnel by itself has already reached its gateway without a proxy.
+        let dialer = if settings.tunnel {
+            TunnelDialer::with_proxy_variables(&http)
+        } else {
+            TunnelDialer::direct(&http)
+        };
         // The endpoint's real limits and the gateways' keys come with the first join.
         let driver =
             EngineDriver::new(engine, settings.endpoint.clone(), EndpointLimits::default());
@@ -152,14 +180,19 @@ impl Sidecar {
         Ok(Self {
             id,
             id_secret: Secret::from_random("", rand::random()),
+            gpus,
             driver,
             auth,
-            body_memory: listener.connection_stats().body_memory,
+            body_memory: listener.map_or_else(Arc::default, |listener| {
+                listener.connection_stats().body_memory
+            }),
             clock: ForwardClock::unset(Instant::now()),
             links: watch::Sender::new(Links::new(&settings.gateways, &settings.peers)),
             tls_key,
             unbilled: Mutex::default(),
             http,
+            dialer,
+            tunnels: TaskTracker::new(),
             leaving: CancellationToken::new(),
             stop_benchmark: stop.child_token(),
             engine_gone: CancellationToken::new(),
@@ -183,13 +216,14 @@ impl Sidecar {
     /// gone, and then leaves the pool. Fails if every gateway refuses the sidecar.
     async fn serve(
         self: &Arc<Self>,
-        listener: Listener,
+        listener: Option<Listener>,
         stop: &CancellationToken,
     ) -> anyhow::Result<()> {
         let close_listener = CancellationToken::new();
         let _close_on_any_return = close_listener.drop_guard_ref();
         let router = cors::allow(&self.settings.cors_origins, routes::router(self.clone()));
-        let server = tokio::spawn(listener.serve(router, close_listener.clone()));
+        let server =
+            listener.map(|listener| tokio::spawn(listener.serve(router, close_listener.clone())));
         let mut uplinks = std::pin::pin!(self.run_uplinks());
         let drained = async {
             stop.cancelled().await;
@@ -197,6 +231,7 @@ impl Sidecar {
         };
         tokio::select! {
             result = &mut uplinks => return result,
+            error = self.give_up_without_gateway() => return Err(error),
             () = self.driver.monitor() => {}
             () = self.engine_gone.cancelled() => {}
             () = drained => {}
@@ -210,8 +245,16 @@ impl Sidecar {
             SHUTDOWN_GRACE
         };
         // A request may still complete during the grace, so the last reports come after it.
+        let last_replies = async {
+            if let Some(server) = server {
+                let _ = server.await;
+            }
+            if !self.tunnels.is_empty() {
+                self.driver.wait_until_idle().await;
+            }
+        };
         let finish = async {
-            let _ = timeout(reply_grace, server).await;
+            let _ = timeout(reply_grace, last_replies).await;
             self.wait_until_billed().await;
         };
         tokio::select! {
@@ -221,13 +264,31 @@ impl Sidecar {
 
         self.leaving.cancel();
         let _ = timeout(SHUTDOWN_GRACE, uplinks).await;
+        // A gateway closes a tunnel once it has read the last reply on it.
+        self.tunnels.close();
+        let _ = timeout(reply_grace, self.tunnels.wait()).await;
         self.log_usage_left_behind();
         Ok(())
     }
 
+    /// Returns an error once no gateway has answered for `exit_without_gateway`.
+    async fn give_up_without_gateway(&self) -> anyhow::Error {
+        let Some(limit) = self.settings.exit_without_gateway else {
+            return std::future::pending().await;
+        };
+        let mut links = self.links.subscribe();
+        while timeout(limit, links.wait_for(Links::is_any_answering))
+            .await
+            .is_ok()
+        {
+            let _ = links.wait_for(|links| !links.is_any_answering()).await;
+        }
+        anyhow::anyhow!("no gateway has answered for {limit:?}")
+    }
+
     /// Runs an uplink for each link, including the links that are added as gateways list each
     /// other. It runs until all have ended, or until one fails.
-    async fn run_uplinks(&self) -> anyhow::Result<()> {
+    async fn run_uplinks(self: &Arc<Self>) -> anyhow::Result<()> {
         let mut links = self.links.subscribe();
         let run_uplink = |url| Uplink::new(self, url).run();
         let mut uplinks: FuturesUnordered<_> =

@@ -23,6 +23,12 @@ pub struct SidecarSettings {
     pub endpoint: Arc<str>,
     /// The secret that allows a worker to join the endpoint.
     pub join_token: Secret,
+    /// Whether the sidecar opens a tunnel to each gateway, and does not listen.
+    pub tunnel: bool,
+    /// Whether tunnels are never dialled at the plain HTTP URLs that gateways list for each other.
+    pub https_only: bool,
+    /// How long the sidecar runs while no gateway answers, or `None` for no limit.
+    pub exit_without_gateway: Option<Duration>,
     pub listen: SocketAddr,
     /// The URL at which others reach this sidecar. If it is `None`, the gateway works one out.
     pub advertise: Option<BaseUrl>,

@@ -8,8 +8,9 @@
 //! So an [`Uplink`] repeats one round: join if it has not joined, send a report, and apply the
 //! response. A report is a whole snapshot, and repeats each finished request until the gateway
 //! acknowledges it, so a lost report needs no repair. A failed round is retried after a second. The
-//! uplink joins again if the gateway has forgotten the worker, or after 10 failures in a row. It
-//! ends when the sidecar leaves, or when `links` decides that the gateway has gone for good.
+//! uplink joins again if the gateway has forgotten the worker, if its tunnel has failed, or after 10
+//! failures in a row. It ends when the sidecar leaves, or when `links` decides that the gateway has
+//! gone for good.
 //!
 //! For example, a gateway restarts and is down from 0 s to 2.5 s. The reports at 0 s, 1 s and 2 s
 //! fail, and the problem is logged once. The report at 3 s is refused, because the gateway does not
@@ -17,33 +18,33 @@
 //! requests and those that finished meanwhile. The one second is the protocol's
 //! [`REPORT_INTERVAL`].
 
-use std::time::{Duration, Instant};
+use std::{
+    sync::Arc,
+    time::{Duration, Instant},
+};
 
 use anyhow::bail;
-use serde::{Serialize, de::DeserializeOwned};
 
 use super::{
     Sidecar,
+    channel::{CALL_TIMEOUT, GatewayChannel},
     links::{Link, Links},
+    round_trip::RoundTrips,
 };
 use crate::{
     engine::Reporter,
-    http::client::{CallError, fetch_json},
+    http::client::CallError,
     protocol::{
         base_url::BaseUrl,
         control::{
-            JOIN_PATH, JoinRequest, JoinResponse, PROTOCOL_VERSION, REPORT_INTERVAL, Report,
-            ReportResponse, SidecarConfig, report_path,
+            JoinRequest, JoinResponse, PROTOCOL_VERSION, REPORT_INTERVAL, Report, ReportResponse,
+            SidecarConfig,
         },
         error::Cause,
-        secret::Secret,
         status::{Condition, WorkerState},
     },
 };
 
-/// The time limit of a call to the gateway. With the default `report_timeout`, a second try still
-/// arrives before the gateway takes this worker to be silent.
-const CALL_TIMEOUT: Duration = Duration::from_secs(2);
 /// After this many failures in a row the uplink tries to join in place of reporting. A join costs
 /// far less than a report that keeps growing.
 const MAX_FAILURES: u32 = 10;
@@ -57,6 +58,8 @@ const CERTIFICATE_RENEWAL_INTERVAL: Duration = Duration::from_secs(24 * 3600);
 /// The client that joins and reports to the gateway at one URL.
 pub struct Uplink<'a> {
     sidecar: &'a Sidecar,
+    channel: GatewayChannel<'a>,
+    round_trips: RoundTrips,
     /// The URL to call, which is also the key of this uplink's [`Link`].
     gateway: BaseUrl,
     reporter: Reporter,
@@ -75,9 +78,11 @@ pub struct Uplink<'a> {
 }
 
 impl<'a> Uplink<'a> {
-    pub fn new(sidecar: &'a Sidecar, gateway: BaseUrl) -> Self {
+    pub fn new(sidecar: &'a Arc<Sidecar>, gateway: BaseUrl) -> Self {
         Self {
             sidecar,
+            channel: GatewayChannel::new(sidecar, gateway.clone()),
+            round_trips: RoundTrips::default(),
             gateway,
             reporter: Reporter::new(sidecar.driver.clone()),
             joined: None,
@@ -99,9 +104,7 @@ impl<'a> Uplink<'a> {
         }
         let mut report = self.reporter.report();
         report.condition = Condition::new(WorkerState::Stopped, "it is leaving");
-        if let Some(joined) = &self.joined
-            && self.send_report(joined, report).await.is_ok()
-        {
+        if let Ok(Some(_)) = self.send_report(report).await {
             tracing::info!(gateway = %self.gateway, "left the pool");
         }
         Ok(())
@@ -113,7 +116,10 @@ impl<'a> Uplink<'a> {
             let started = tokio::time::Instant::now();
             let Err(error) = self.run_round().await else {
                 self.consecutive_failures = 0;
-                self.reporter.wait_until_due().await;
+                tokio::select! {
+                    () = self.reporter.wait_until_due() => {}
+                    () = self.channel.tunnel_closed() => {}
+                }
                 continue;
             };
             self.update_link(Link::record_failure);
@@ -150,10 +156,19 @@ impl<'a> Uplink<'a> {
             self.joined = None;
         }
         let gateway = &self.gateway;
+        if self.channel.close_tunnel() {
+            self.joined = None;
+            tracing::info!(%gateway, "opening another tunnel ({error})");
+            // A gateway that fails every report must not be dialled without a pause.
+            let is_first = self.consecutive_failures == 1;
+            return Ok(if is_first {
+                Duration::ZERO
+            } else {
+                REPORT_INTERVAL
+            });
+        }
         match error {
-            CallError::Refused {
-                code: Some(code), ..
-            } if code == Cause::UnknownWorker.code() => {
+            error if error.has_cause(Cause::UnknownWorker) => {
                 self.joined = None;
                 self.warn_once(format!(
                     "the gateway at {gateway} has forgotten this worker; joining again"
@@ -192,10 +207,9 @@ impl<'a> Uplink<'a> {
             report.condition = problem.clone();
         }
         let own_condition = self.sidecar.driver.condition();
-        let Some(joined) = &self.joined else {
+        let Some(mut response) = self.send_report(report).await? else {
             return Ok(());
         };
-        let mut response = self.send_report(joined, report).await?;
 
         self.reporter
             .apply_response(response.acknowledged, response.wants_trial);
@@ -208,7 +222,13 @@ impl<'a> Uplink<'a> {
         if let Some(config) = response.config.take() {
             self.apply_config(config);
         }
-        self.log_gateways_view(response.condition, &own_condition);
+        if response.wants_tunnel && self.channel.switch_to_tunnel() {
+            tracing::info!(gateway = %self.gateway, "the gateway cannot call this worker, so it opens a tunnel");
+            self.joined = None;
+            self.sidecar.driver.request_reports();
+        } else {
+            self.log_gateways_view(response.condition, &own_condition);
+        }
         Ok(())
     }
 
@@ -260,6 +280,7 @@ impl<'a> Uplink<'a> {
             self.joined = Some(self.join().await?);
             self.reporter.resend_models();
         } else if self.sidecar.tls_key.is_some()
+            && !self.channel.uses_tunnel()
             && self.last_renewal_at.elapsed() >= CERTIFICATE_RENEWAL_INTERVAL
         {
             self.last_renewal_at = Instant::now();
@@ -281,6 +302,8 @@ impl<'a> Uplink<'a> {
             tls_key,
             ..
         } = self.sidecar;
+        // A tunnel has no address to certify.
+        let tls_key = tls_key.as_ref().filter(|_| !self.channel.uses_tunnel());
         let request = JoinRequest {
             protocol: PROTOCOL_VERSION,
             endpoint: settings.endpoint.to_string(),
@@ -292,9 +315,10 @@ impl<'a> Uplink<'a> {
             price: settings.price,
             is_direct: self.sidecar.links.borrow().is_direct(&self.gateway),
             tls: settings.tls.is_some(),
-            public_key: tls_key.as_ref().map(|key| key.public_key_base64()),
+            gpus: self.sidecar.gpus.clone(),
+            public_key: tls_key.map(|key| key.public_key_base64()),
         };
-        let joined: JoinResponse = self.post(JOIN_PATH, &settings.join_token, &request).await?;
+        let joined = self.channel.join(request).await?;
         if let Some(key) = tls_key {
             key.install_certificate(joined.certificate.as_deref())
                 .map_err(|error| CallError::Unreachable(format!("{error:#}")))?;
@@ -350,18 +374,22 @@ impl<'a> Uplink<'a> {
         });
     }
 
+    /// Sends a report. Returns `None` if the uplink has not joined.
     async fn send_report(
-        &self,
-        joined: &JoinResponse,
+        &mut self,
         mut report: Report,
-    ) -> Result<ReportResponse, CallError> {
+    ) -> Result<Option<ReportResponse>, CallError> {
+        let Some(joined) = &self.joined else {
+            return Ok(None);
+        };
         self.sidecar.collect_unbilled(&report);
         self.complete_report(&mut report, joined, &self.sidecar.links.borrow());
-        let path = report_path(self.sidecar.id.as_str());
-        let response: ReportResponse = self.post(&path, &joined.secret, &report).await?;
+        let sent_at = Instant::now();
+        let response = self.channel.report(&joined.secret, &report).await?;
+        self.round_trips.record(sent_at.elapsed());
         let unbilled = &mut self.sidecar.unbilled.lock();
         unbilled.record_response(&joined.gateway, &report, &response, Instant::now());
-        Ok(response)
+        Ok(Some(response))
     }
 
     /// Adds to the driver's report what only the sidecar knows.
@@ -369,6 +397,7 @@ impl<'a> Uplink<'a> {
         let link = links.get(&self.gateway);
         let config = link.and_then(|link| link.config.as_ref());
         report.config_version = config.map_or(0, |config| config.version);
+        report.round_trip_ms = self.round_trips.estimate_ms();
         report.other_gateways = links.view_of_others(&self.gateway);
 
         let mut unbilled = self.sidecar.unbilled.lock();
@@ -385,20 +414,6 @@ impl<'a> Uplink<'a> {
             let has_gone = |gateway: &str| links.has_gone(gateway);
             report.orphaned = unbilled.orphans_for(&joined.gateway, has_gone, Instant::now());
         }
-    }
-
-    async fn post<T: DeserializeOwned>(
-        &self,
-        path: &str,
-        bearer: &Secret,
-        body: &impl Serialize,
-    ) -> Result<T, CallError> {
-        let request = self
-            .sidecar
-            .http
-            .post(self.gateway.join(path))
-            .bearer_auth(bearer.expose());
-        fetch_json(request.json(body).timeout(CALL_TIMEOUT)).await
     }
 
     /// Moves the sidecar's clock forward to the gateway's, and checks that it is not too far ahead.

@@ -2,12 +2,14 @@
 //!
 //! A [`Transport`] leads to one server: a sidecar, or an engine. Whoever holds one can send
 //! requests there and probe it, without knowing an address or a protocol. [`HttpTransport`] calls a
-//! URL, and the gateway's Vast support has a transport that also wraps and signs each request.
+//! URL, and a [`tunnel`] is a connection that the worker has opened. The gateway's Vast support has
+//! a transport that also wraps and signs each request.
 
 mod connector;
 mod http1;
 mod http_transport;
 mod secret_filter;
+pub mod tunnel;
 mod upstream;
 
 use std::time::Duration;

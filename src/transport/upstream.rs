@@ -1,4 +1,5 @@
-//! A worker's reply that is being received: an HTTP body, or the messages of a WebSocket.
+//! A worker's reply that is being received: an HTTP body, also through a tunnel, or the messages of
+//! a WebSocket.
 
 use std::{
     future::poll_fn,
@@ -9,7 +10,8 @@ use std::{
 
 use bytes::Bytes;
 use futures_util::{SinkExt, StreamExt};
-use http::{HeaderMap, StatusCode};
+use h2::RecvStream;
+use http::{HeaderMap, Response, StatusCode, header::CONTENT_LENGTH};
 use memchr::memmem;
 use tokio::time::{Sleep, sleep};
 use tokio_tungstenite::{WebSocketStream, tungstenite::Message};
@@ -19,7 +21,7 @@ use super::{
     secret_filter::SecretFilter,
 };
 use crate::{
-    http::client::{CallError, MAX_ERROR_REPLY},
+    http::client::{CallError, MAX_ERROR_REPLY, innermost_message},
     protocol::secret::Secret,
 };
 
@@ -31,7 +33,7 @@ const BODY_END_TIMEOUT: Duration = Duration::from_secs(1);
 type ReadResult = Result<Option<Bytes>, String>;
 
 /// A reply whose head has come, and whose body can be read. Dropping it early closes the
-/// connection, which tells the server to stop.
+/// connection or its stream in a tunnel, which tells the server to stop.
 pub struct Upstream {
     /// The HTTP status. A WebSocket always has 200.
     pub status: StatusCode,
@@ -47,32 +49,38 @@ pub struct Upstream {
 
 enum Source {
     Http(Http1Exchange),
+    Tunnel(RecvStream),
     WebSocket(Box<WebSocketStream<Socket>>),
 }
 
 impl Upstream {
-    pub(super) fn from_http(
-        status: StatusCode,
-        headers: HeaderMap,
-        exchange: Http1Exchange,
-    ) -> Self {
+    fn new(status: StatusCode, headers: HeaderMap, source: Source) -> Self {
         Self {
             status,
             headers,
-            source: Source::Http(exchange),
+            source,
             filters: Vec::new(),
             body_end_timer: None,
         }
     }
 
+    pub(super) fn from_http(
+        status: StatusCode,
+        headers: HeaderMap,
+        exchange: Http1Exchange,
+    ) -> Self {
+        Self::new(status, headers, Source::Http(exchange))
+    }
+
+    pub(super) fn from_tunnel(reply: Response<RecvStream>) -> Self {
+        let (mut head, body) = reply.into_parts();
+        head.headers.remove(CONTENT_LENGTH);
+        Self::new(head.status, head.headers, Source::Tunnel(body))
+    }
+
     pub(super) fn from_websocket(socket: WebSocketStream<Socket>) -> Self {
-        Self {
-            status: StatusCode::OK,
-            headers: HeaderMap::new(),
-            source: Source::WebSocket(socket.into()),
-            filters: Vec::new(),
-            body_end_timer: None,
-        }
+        let source = Source::WebSocket(socket.into());
+        Self::new(StatusCode::OK, HeaderMap::new(), source)
     }
 
     /// Masks `secret` wherever the body has it, and drops each header that has it. This is for a server
@@ -99,7 +107,11 @@ impl Upstream {
 
     /// Tells whether the body is known to have ended. It is never true of a WebSocket.
     pub fn is_over(&self) -> bool {
-        matches!(&self.source, Source::Http(exchange) if exchange.is_over())
+        match &self.source {
+            Source::Http(exchange) => exchange.is_over(),
+            Source::Tunnel(body) => body.is_end_stream(),
+            Source::WebSocket(_) => false,
+        }
     }
 
     /// Returns a 2xx reply unread, and turns any other into an error with the server's message.
@@ -156,6 +168,7 @@ impl Upstream {
     fn poll_content(&mut self, context: &mut Context<'_>) -> Poll<ReadResult> {
         let content = ready!(match &mut self.source {
             Source::Http(exchange) => exchange.poll_body(context),
+            Source::Tunnel(body) => poll_tunnel(body, context),
             Source::WebSocket(socket) => poll_message(socket, context),
         });
         Poll::Ready(content.map(|content| self.filtered(content)))
@@ -178,6 +191,7 @@ impl Upstream {
     fn poll_remainder(&mut self, context: &mut Context<'_>) -> Poll<Option<Bytes>> {
         let remainder = match &mut self.source {
             Source::Http(exchange) => exchange.poll_body(context).map(Result::unwrap_or_default),
+            Source::Tunnel(body) => poll_tunnel(body, context).map(Result::unwrap_or_default),
             // The server would keep the WebSocket open for another request.
             Source::WebSocket(socket) => socket.poll_close_unpin(context).map(|_| None),
         };
@@ -188,6 +202,22 @@ impl Upstream {
             .body_end_timer
             .get_or_insert_with(|| Box::pin(sleep(BODY_END_TIMEOUT)));
         timer.as_mut().poll(context).map(|()| None)
+    }
+}
+
+/// Returns the next bytes of a stream in a tunnel, and lets the worker send as many more.
+fn poll_tunnel(body: &mut RecvStream, context: &mut Context<'_>) -> Poll<ReadResult> {
+    loop {
+        match ready!(body.poll_data(context)) {
+            Some(Ok(bytes)) if bytes.is_empty() => {}
+            Some(Ok(bytes)) => {
+                // This fails only for more bytes than have been received.
+                let _ = body.flow_control().release_capacity(bytes.len());
+                return Poll::Ready(Ok(Some(bytes)));
+            }
+            Some(Err(error)) => return Poll::Ready(Err(innermost_message(&error))),
+            None => return Poll::Ready(Ok(None)),
+        }
     }
 }
 

@@ -51,21 +51,41 @@ pub async fn run(args: Args, stop: CancellationToken) -> anyhow::Result<ExitCode
         tracing::warn!("{warning}");
     }
 
+    let mut endpoints = config.endpoints.iter();
+    let joinable = endpoints
+        .find(|endpoint| endpoint.join_token.is_some())
+        .map(|endpoint| endpoint.name.clone());
+
     let _spans = spans::init();
     let secrets = quick_start.iter().flat_map(QuickStart::secrets).collect();
     let upgrader = Upgrader::new(supervisor, secrets, is_successor)?;
     let server = start(config, invitation, &stop).await?;
     systemd::notify_ready(std::process::id().into());
+    let gateway = server.gateway();
     if let Some(quick_start) = quick_start.filter(|_| !is_successor) {
         quick_start.print_instructions(&args, &server);
     }
-    let gateway = server.gateway();
+    let joinable = joinable.filter(|_| !is_successor);
+    tokio::spawn(print_join_command(gateway.clone(), joinable));
     tokio::select! {
         result = server.run(stop.clone()) => result?,
         () = upgrader.upgrade_on(upgrades, &gateway, &stop) => {}
         () = reload_on_hangup(hangups, &gateway, &args, config_path) => {}
     }
     Ok(ExitCode::SUCCESS)
+}
+
+/// Hashes the executable, which every join command names, and prints the command for any `endpoint`.
+async fn print_join_command(gateway: Arc<Gateway>, endpoint: Option<Arc<str>>) {
+    if gateway.binary.sha256().await.is_ok()
+        && let Some(endpoint) = endpoint
+        && let Some(command) = gateway.join_command(&endpoint)
+    {
+        print_line!(
+            "Add any Linux machine to \"{endpoint}\", even behind NAT. Put in the join token and \
+             the engine's URL:\n  {command}"
+        );
+    }
 }
 
 /// Opens the store (the gateway's database) and the gateway's listeners.

@@ -1,5 +1,7 @@
 //! The text of `usher status`: the gateways, and each endpoint with a table of its workers.
 
+use std::collections::BTreeMap;
+
 use super::{
     MAX_REASON_CHARS,
     fallbacks::fallback_lines,
@@ -134,6 +136,7 @@ fn render_endpoint(endpoint: &EndpointStatus) -> String {
     if !workers.is_empty() {
         lines.push(worker_table(workers));
     }
+    lines.extend(gpu_line(workers));
     lines.extend(model_lines(workers));
     for worker in not_ready {
         let reason = excerpt(&worker.condition.reason, MAX_REASON_CHARS);
@@ -195,7 +198,6 @@ fn worker_row(worker: &WorkerStatus, names_units: bool) -> [String; 9] {
         let model = engine.model.as_deref().unwrap_or_default();
         excerpt(&format!("{} {model}", engine.backend), MAX_ENGINE_CHARS)
     });
-    let relay_note = if worker.relayed { " (relayed)" } else { "" };
     // A released gateway sends no name and counts no failures, which is not the same as none.
     let failed = (!worker.name.is_empty()).then(|| worker.errors.failed.to_string());
     [
@@ -207,6 +209,34 @@ fn worker_row(worker: &WorkerStatus, names_units: bool) -> [String; 9] {
         speed_cell(worker, names_units),
         format!("{:.2}", worker.price),
         engine.unwrap_or_default(),
-        format!("{}{relay_note}", worker.url),
+        location(worker),
     ]
+}
+
+/// Counts the workers' GPUs by kind, as in "GPUs: 2 x NVIDIA L40S 45 GiB".
+fn gpu_line(workers: &[WorkerStatus]) -> Option<String> {
+    let mut counts = BTreeMap::<_, usize>::new();
+    for gpu in workers.iter().flat_map(|worker| worker.gpus.iter()) {
+        *counts.entry((&gpu.name, gpu.memory_mib)).or_default() += 1;
+    }
+    let describe = |((name, memory_mib), count): ((&String, Option<u64>), usize)| {
+        let memory = memory_mib.map(|mib| format!(" {:.0} GiB", mib as f64 / 1024.0));
+        let name = excerpt(name, MAX_ENGINE_CHARS);
+        format!("{count} x {name}{}", memory.unwrap_or_default())
+    };
+    let kinds: Vec<_> = counts.into_iter().map(describe).collect();
+    (!kinds.is_empty()).then(|| format!("GPUs: {}", kinds.join(", ")))
+}
+
+/// Says how the gateway reaches a worker, such as "tunnel, 300 ms round trip".
+fn location(worker: &WorkerStatus) -> String {
+    let way = match (worker.tunnel, worker.relayed) {
+        (true, _) => "tunnel".into(),
+        (false, true) => format!("{} (relayed)", worker.url),
+        (false, false) => worker.url.to_string(),
+    };
+    match worker.round_trip_ms {
+        0 => way,
+        milliseconds => format!("{way}, {milliseconds} ms round trip"),
+    }
 }

@@ -3,6 +3,7 @@
 //! A handler reads its request, calls the component that does the work, and turns the result into
 //! HTTP.
 
+mod binary;
 mod early_refusal;
 mod health;
 mod key_limits;
@@ -15,6 +16,7 @@ mod relay;
 mod route;
 mod service_request;
 mod sidecars;
+mod tunnel;
 mod unknown_route;
 
 use std::sync::Arc;
@@ -33,7 +35,7 @@ use crate::{
     dialect::ollama::{TAGS_PATH, VERSION_PATH},
     http::request::{Caller, Principal, bearer},
     protocol::{
-        control::{CA_CERT_PATH, JOIN_PATH},
+        control::{BINARY_PATH, CA_CERT_PATH, JOIN_PATH, tunnel::TUNNEL_PATH},
         error::ApiError,
         jwks::KeySet,
     },
@@ -57,6 +59,8 @@ pub fn router(gateway: Arc<Gateway>) -> Router {
         .route("/w/{worker}/{*route}", any(relay::relay))
         .route(JOIN_PATH, post(sidecars::join))
         .route("/workers/{worker}/report", post(sidecars::report))
+        .route(TUNNEL_PATH, get(tunnel::open))
+        .route(BINARY_PATH, get(binary::download))
         .route("/.well-known/jwks.json", get(trusted_keys))
         .route("/pubkey/", get(signing_key))
         .route("/pubkey", get(signing_key))

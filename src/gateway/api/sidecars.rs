@@ -25,7 +25,7 @@ use crate::{
 };
 
 /// The largest join request in bytes. It is small because it is read before its token is checked.
-const MAX_JOIN: usize = 16 << 10;
+pub(super) const MAX_JOIN: usize = 16 << 10;
 
 /// Handles `POST /workers/join`.
 pub async fn join(
@@ -37,18 +37,8 @@ pub async fn join(
     let mut reader = caller.body_reader(Principal::Unknown);
     let body = Object::parse(reader.read(body, MAX_JOIN).await?)?;
     // The version is checked first, since the other fields may have changed with it.
-    if let Some(protocol) = body.peek("protocol")
-        && !is_compatible(protocol)
-    {
-        return Err(Cause::InvalidRequest.because(format!(
-            "the sidecar speaks protocol {protocol} and the gateway {PROTOCOL_VERSION}; upgrade \
-             the older one"
-        )));
-    }
+    check_can_join(&gateway, body.peek("protocol"))?;
     let request: JoinRequest = decode(&body.into_bytes())?;
-    if gateway.handover.has_closed_books() {
-        return Err(Cause::Starting.because("a new gateway process is taking over; try again"));
-    }
     let snapshot = gateway.endpoints.snapshot();
     let worker = Principal::Worker(request.worker.clone());
     let response = gateway
@@ -57,6 +47,22 @@ pub async fn join(
         .await?;
     caller.identify(&worker);
     Ok(Json(response))
+}
+
+/// Checks that this process takes a join from a sidecar that speaks this version of the protocol.
+pub(super) fn check_can_join(gateway: &Gateway, protocol: Option<u32>) -> Result<(), ApiError> {
+    if let Some(protocol) = protocol
+        && !is_compatible(protocol)
+    {
+        return Err(Cause::InvalidRequest.because(format!(
+            "the sidecar speaks protocol {protocol} and the gateway {PROTOCOL_VERSION}; upgrade \
+             the older one"
+        )));
+    }
+    if gateway.handover.has_closed_books() {
+        return Err(Cause::Starting.because("a new gateway process is taking over; try again"));
+    }
+    Ok(())
 }
 
 /// Handles `POST /workers/ID/report`.
@@ -76,7 +82,7 @@ pub async fn report(
     Ok(Json(gateway.sidecars.report(&worker, report)?))
 }
 
-fn decode<T: DeserializeOwned>(body: &[u8]) -> Result<T, ApiError> {
+pub(super) fn decode<T: DeserializeOwned>(body: &[u8]) -> Result<T, ApiError> {
     serde_json::from_slice(body).map_err(|error| {
         let detail = excerpt(&error.to_string(), 200);
         Cause::InvalidRequest.because(format!("this is not a sidecar's message: {detail}"))

@@ -167,6 +167,11 @@ impl Endpoint {
         self.update_worker(worker, |pool, _| pool.record_reachability(worker, result));
     }
 
+    /// Records that a worker has a tunnel, or why it has none.
+    pub fn record_tunnel(&self, worker: &WorkerId, state: Result<(), String>) {
+        self.update_worker(worker, |pool, _| pool.record_tunnel(worker, state));
+    }
+
     /// Records that the gateway could not send a request to a sidecar.
     pub fn record_send_failure(&self, worker: &WorkerId, error: String) {
         self.update_worker(worker, |pool, now| {
@@ -246,6 +251,7 @@ impl Endpoint {
         let mut status = EndpointStatus {
             name: self.name.to_string(),
             policy: settings.scheduling.policy.name().into(),
+            join_command: None,
             queue_depth,
             price_per_hour,
             ejections,

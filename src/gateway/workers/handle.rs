@@ -6,30 +6,26 @@
 //! [`WorkerHandle::send`] hides that difference from its callers.
 
 use std::{
-    net::SocketAddr,
     sync::{Arc, OnceLock},
     time::Duration,
 };
 
-use arc_swap::ArcSwapOption;
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 use serde_json::json;
 use tokio::time::sleep;
 use tokio_util::sync::CancellationToken;
 
-use super::local_driver::LocalDriver;
+use super::{local_driver::LocalDriver, session::SidecarSession};
 use crate::{
     engine::{AuthorizedRequest, EngineDriver, Reply, TicketAuth, check_route, pass_unmetered},
     gateway::endpoints::{Delivery, Endpoint},
     http::request::{Caller, authorization},
     protocol::{
         base_url::BaseUrl,
-        control::Report,
         error::{ApiError, Cause},
         ids::{LaunchId, TicketId, WorkerId},
         jwks::KeySet,
-        secret::{Digest, Secret},
     },
     request::{RequestInfo, body::RequestBody},
     routing::WorkerSpec,
@@ -88,48 +84,6 @@ enum Driver {
     InGateway(LocalDriver),
 }
 
-/// What the gateway knows of a sidecar that has joined, with the secrets by which it recognises it.
-pub struct SidecarSession {
-    /// The digest of a secret that the sidecar chose. Only its holder may join under this id again.
-    pub join_proof: Digest,
-    /// The bearer token of the sidecar's reports, which the gateway chose.
-    pub report_secret: Secret,
-    /// The address on which the sidecar says that it listens.
-    pub listen: SocketAddr,
-    /// The name of this run of the sidecar in the billing marks. Another run may have the same id.
-    pub billing_name: Arc<str>,
-    /// The report with the highest number, from which a successor learns the sidecar's load.
-    pub last_report: ArcSwapOption<Report>,
-}
-
-impl SidecarSession {
-    pub fn new(
-        id: &WorkerId,
-        join_proof: Digest,
-        report_secret: Secret,
-        listen: SocketAddr,
-    ) -> Self {
-        Self {
-            billing_name: format!("{id}@{:.16}", join_proof.hex()).into(),
-            last_report: ArcSwapOption::empty(),
-            join_proof,
-            report_secret,
-            listen,
-        }
-    }
-
-    pub fn keep_if_latest(&self, report: &Arc<Report>) {
-        if self
-            .last_report
-            .load()
-            .as_ref()
-            .is_none_or(|last| last.number < report.number)
-        {
-            self.last_report.store(Some(report.clone()));
-        }
-    }
-}
-
 /// What another process needs in order to accept a relay's tickets, and none of them twice.
 #[derive(Serialize, Deserialize)]
 pub struct RelayRecord {
@@ -156,7 +110,10 @@ impl WorkerHandle {
         session: SidecarSession,
         relayed: bool,
     ) -> Self {
-        Self::new(worker, transport, Driver::InSidecar(session), relayed)
+        let gpus = session.gpus.clone();
+        let mut handle = Self::new(worker, transport, Driver::InSidecar(session), relayed);
+        handle.spec.gpus = gpus;
+        handle
     }
 
     /// Makes the handle of an engine that the gateway drives. It cannot check usher's tickets, so
@@ -192,6 +149,7 @@ impl WorkerHandle {
                 has_sidecar: matches!(driver, Driver::InSidecar(_)),
                 relayed,
                 launch: worker.launch,
+                gpus: Arc::default(),
             },
             endpoint: worker.endpoint,
             removed: worker.removed,

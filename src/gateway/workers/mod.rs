@@ -6,27 +6,32 @@
 
 mod authority;
 mod bare;
+mod binary;
 mod departed;
 mod discovery;
 mod drain_marks;
 mod handle;
 mod held_slots;
 mod hosted_transport;
+mod join_tokens;
+mod joins;
 mod launch_tokens;
 mod local_driver;
 mod reachability;
 mod registry;
 mod report_checks;
 mod report_throttle;
+mod session;
 mod sidecar_config;
 mod sidecar_records;
 mod sidecars;
 
 #[cfg(test)]
-pub use self::handle::SidecarSession;
+pub use self::session::SidecarSession;
 pub use self::{
     authority::Authority,
     bare::BareEngines,
+    binary::OwnBinary,
     handle::{NewWorker, RelayRecord, WorkerHandle},
     launch_tokens::{LAUNCH_TOKEN_PREFIX, LaunchTokens, TokenLaunch},
     registry::{Insertion, Registry},

@@ -4,17 +4,23 @@
 //! the gateway calls the sidecar's hello route with a nonce (a random string that is used once),
 //! and expects that nonce and the sidecar's id back. A sidecar gets no requests until this has
 //! succeeded.
+//!
+//! A sidecar behind a tunnel needs no such call. It can be reached for as long as it has a tunnel.
 
-use std::{net::SocketAddr, sync::Arc, time::Duration};
+use std::{
+    net::SocketAddr,
+    sync::{Arc, atomic::Ordering},
+    time::Duration,
+};
 
 use http::{HeaderMap, HeaderValue, Method, header::CONNECTION};
 use tokio::time::{Instant, sleep_until};
 
-use super::{handle::WorkerHandle, registry::Registry};
+use super::{handle::WorkerHandle, registry::Registry, session::SidecarSession};
 use crate::{
     http::client::CallError,
     protocol::control::{Hello, hello_path},
-    transport::Probe,
+    transport::{Probe, tunnel::TunnelTransport},
 };
 
 const CHECK_TIMEOUT: Duration = Duration::from_secs(2);
@@ -26,25 +32,45 @@ const FAST_INTERVAL: Duration = Duration::from_millis(700);
 /// Checks stay fast until this many in a row have succeeded, since the pool needs as many before it
 /// uses a failed sidecar again.
 const SUCCESSES_TO_SLOW_DOWN: u8 = 2;
+/// A sidecar that has not been reached by this time is asked for a tunnel. One that has joined
+/// through a load balancer has corrected its URL by then.
+const ASK_FOR_TUNNEL_AFTER: Duration = Duration::from_secs(2);
 /// The most bytes that are read of an answer. A sidecar's own is far shorter.
 const MAX_ANSWER: usize = 64 << 10;
 
 /// Starts a task that checks a sidecar until it is removed.
-///
-/// `listen` is the address that the sidecar says it listens on, which improves the advice in
-/// errors.
-pub fn start_checks(registry: Arc<Registry>, worker: Arc<WorkerHandle>, listen: SocketAddr) {
+pub fn start_checks(registry: Arc<Registry>, worker: Arc<WorkerHandle>) {
     let removed = worker.removed.clone();
     tokio::spawn(removed.run_until_cancelled_owned(async move {
-        keep_checking(&registry, &worker, listen).await;
+        let Some(session) = worker.session() else {
+            return;
+        };
+        match &session.tunnels {
+            Some(tunnels) => follow_tunnels(&worker, tunnels).await,
+            None => keep_checking(&registry, &worker, session).await,
+        }
     }));
 }
 
-async fn keep_checking(registry: &Registry, worker: &WorkerHandle, listen: SocketAddr) {
+async fn follow_tunnels(worker: &WorkerHandle, tunnels: &TunnelTransport) {
+    let record = |state| worker.endpoint.record_tunnel(&worker.spec.id, state);
+    tunnels.wait_for_first().await;
+    loop {
+        tunnels.wait_until(false).await;
+        record(Err(
+            "its tunnel has closed, and it has not dialled again".into()
+        ));
+        tunnels.wait_until(true).await;
+        record(Ok(()));
+    }
+}
+
+async fn keep_checking(registry: &Registry, worker: &WorkerHandle, session: &SidecarSession) {
+    let added_at = Instant::now();
     let mut successes_in_a_row = 0u8;
     loop {
         let started = Instant::now();
-        let result = check_reachable(worker, listen).await;
+        let result = check_reachable(worker, session.listen).await;
         if result.is_ok() {
             if successes_in_a_row == 0 {
                 registry.mark_verified(worker);
@@ -67,6 +93,11 @@ async fn keep_checking(registry: &Registry, worker: &WorkerHandle, listen: Socke
             successes_in_a_row = 0;
         }
         worker.endpoint.record_reachability(&worker.spec.id, result);
+        let is_out_of_reach =
+            added_at.elapsed() >= ASK_FOR_TUNNEL_AFTER && !registry.is_verified(worker);
+        session
+            .is_out_of_reach
+            .store(is_out_of_reach, Ordering::Relaxed);
 
         let interval = if successes_in_a_row >= SUCCESSES_TO_SLOW_DOWN {
             SLOW_INTERVAL
@@ -77,7 +108,8 @@ async fn keep_checking(registry: &Registry, worker: &WorkerHandle, listen: Socke
     }
 }
 
-/// Checks that this very sidecar answers at its URL.
+/// Checks that this very sidecar answers at its URL. `listen` is the address that it says it listens
+/// on, which improves the advice in errors.
 ///
 /// The error is sent to the sidecar too, so it never quotes the body of a third party's answer.
 async fn check_reachable(worker: &WorkerHandle, listen: SocketAddr) -> Result<(), String> {

@@ -48,6 +48,11 @@ impl SidecarConfigs {
         self.version.fetch_add(1, Ordering::Release);
     }
 
+    /// Returns the URL that this gateway advertises, if it is one of several.
+    pub fn own_url(&self) -> Option<&BaseUrl> {
+        self.own_url.as_ref()
+    }
+
     pub fn version(&self) -> u64 {
         self.version.load(Ordering::Acquire)
     }

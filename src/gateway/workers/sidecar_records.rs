@@ -2,7 +2,8 @@
 //!
 //! A sidecar reports to one address, and so to one of the processes. That process passes each report
 //! on in a [`SidecarRecord`], with all that the other needs to add the sidecar if it does not know
-//! it. The sidecar itself notices nothing, and need not join again.
+//! it. The sidecar itself notices nothing, unless it has a tunnel. A tunnel cannot be passed on, so
+//! that sidecar opens another to the new process.
 
 use std::{net::SocketAddr, sync::Arc};
 
@@ -10,9 +11,9 @@ use serde::{Deserialize, Serialize};
 use tokio::sync::broadcast::{self, error::TryRecvError};
 
 use super::{
-    handle::{NewWorker, SidecarSession, WorkerHandle},
-    reachability,
+    handle::{NewWorker, WorkerHandle},
     registry::Insertion,
+    session::SidecarSession,
     sidecars::Sidecars,
 };
 use crate::{
@@ -20,10 +21,10 @@ use crate::{
     protocol::{
         base_url::BaseUrl,
         control::Report,
+        gpu::GpuInfo,
         ids::{LaunchId, WorkerId},
         secret::Secret,
     },
-    transport::HttpTransport,
 };
 
 /// One sidecar with one of its reports. Another release may read this, so no field may be renamed.
@@ -35,6 +36,8 @@ pub struct SidecarRecord {
     listen: SocketAddr,
     price: f64,
     relayed: bool,
+    #[serde(default)]
+    gpus: Arc<[GpuInfo]>,
     pub launch: Option<LaunchId>,
     /// The digest of the secret with which the sidecar joins, in hex.
     join_proof: String,
@@ -79,6 +82,7 @@ impl SidecarRecord {
             listen: session.listen,
             price: spec.price,
             relayed: spec.relayed,
+            gpus: spec.gpus.clone(),
             launch: spec.launch.clone(),
             join_proof: session.join_proof.hex(),
             report_secret: session.report_secret.clone(),
@@ -117,11 +121,8 @@ impl Sidecars {
     /// has no place for it.
     pub fn adopt(&self, snapshot: &ConfigSnapshot, record: &SidecarRecord) {
         let is_allowed = || {
-            snapshot
-                .config
-                .worker_networks
-                .check_url(&record.url)
-                .is_ok()
+            let networks = &snapshot.config.worker_networks;
+            record.url.is_tunnel() || networks.check_url(&record.url).is_ok()
         };
         if self.registry.get(record.id.as_str()).is_some() || !is_allowed() {
             return;
@@ -143,20 +144,18 @@ impl Sidecars {
             join_proof,
             record.report_secret.clone(),
             record.listen,
+            &record.gpus,
         );
-        let transport = Arc::new(HttpTransport::new(
-            self.connector.clone(),
-            record.url.clone(),
-        ));
-        let worker = WorkerHandle::sidecar(worker, transport, session, record.relayed);
-        if let Ok(Insertion::Added(worker)) = self.registry.add(worker, snapshot.config.max_workers)
-        {
-            self.launch_tokens.record_join(&worker);
-            if record.is_verified {
-                self.registry.mark_verified(&worker);
-                endpoint.record_reachability(&record.id, Ok(()));
-            }
-            reachability::start_checks(self.registry.clone(), worker, record.listen);
+        let Ok(Insertion::Added(worker)) = self.add(snapshot, worker, session, record.relayed)
+        else {
+            return;
+        };
+        if record.url.is_tunnel() {
+            // Requests wait for the new tunnel, which is only a few round trips away.
+            endpoint.record_tunnel(&record.id, Ok(()));
+        } else if record.is_verified {
+            self.registry.mark_verified(&worker);
+            endpoint.record_reachability(&record.id, Ok(()));
         }
     }
 
@@ -169,7 +168,10 @@ impl Sidecars {
 
     /// Makes a draining process see a sidecar as the serving process does.
     pub fn follow(&self, snapshot: &ConfigSnapshot, record: SidecarRecord) {
-        self.adopt(snapshot, &record);
+        // A draining process accepts no connections, so it would never get a new sidecar's tunnel.
+        if !record.url.is_tunnel() {
+            self.adopt(snapshot, &record);
+        }
         if let Some(worker) = self.registry.get(record.id.as_str()) {
             worker.endpoint.set_retired(&record.id, !record.is_staying);
             self.apply(&worker, &record.report);

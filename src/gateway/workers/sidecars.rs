@@ -1,39 +1,24 @@
-//! The gateway's side of the sidecar protocol: lets sidecars join, and answers their reports.
+//! The gateway's side of the sidecar protocol. This file answers reports, and `joins` lets sidecars in.
 
-use std::{net::SocketAddr, sync::Arc, time::Duration};
+use std::{sync::Arc, time::Duration};
 
 use tokio::sync::broadcast;
 
 use super::{
-    authority::Authority,
-    handle::{NewWorker, SidecarSession, WorkerHandle},
-    launch_tokens::{LAUNCH_TOKEN_PREFIX, LaunchTokens},
-    reachability,
-    registry::{Insertion, Registry},
-    report_checks,
-    report_throttle::ReportThrottle,
+    authority::Authority, handle::WorkerHandle, launch_tokens::LaunchTokens, registry::Registry,
+    report_checks, report_throttle::ReportThrottle, session::SidecarSession,
     sidecar_config::SidecarConfigs,
 };
 use crate::{
-    config::values::is_price,
-    gateway::{
-        endpoints::{ConfigSnapshot, Endpoint},
-        keys::SigningKeys,
-    },
+    gateway::{endpoints::Endpoint, keys::SigningKeys},
     protocol::{
-        base_url::BaseUrl,
-        control::{JoinRequest, JoinResponse, Report, ReportResponse},
+        control::{Report, ReportResponse},
         error::{ApiError, Cause},
-        secret::Secret,
         status::WorkerState,
     },
     routing::WorkerFeedback,
-    text::excerpt,
-    transport::{Connector, HttpTransport},
+    transport::Connector,
 };
-
-/// A report secret is never shown to people, so it needs no prefix to tell what it is.
-const REPORT_SECRET_PREFIX: &str = "";
 
 /// The most reports that wait to be passed on to another process. They are taken every 10 ms.
 pub const MAX_RELAYED_REPORTS: usize = 4096;
@@ -61,77 +46,6 @@ pub struct Sidecars {
 }
 
 impl Sidecars {
-    /// Adds a sidecar that has called from `peer` with a join token: its endpoint's, or a launch
-    /// token if the scaler started it.
-    ///
-    /// A sidecar that joins again keeps its entry and its report secret, and gets a new certificate
-    /// if it asks for one. Only an entry with a wrong URL is replaced.
-    pub async fn join(
-        &self,
-        snapshot: &ConfigSnapshot,
-        request: JoinRequest,
-        token: Option<&str>,
-        peer: SocketAddr,
-    ) -> Result<JoinResponse, ApiError> {
-        let endpoint = self.authorize_join(snapshot, &request.endpoint, token)?;
-        if !is_price(request.price) {
-            let message = "the price must be dollars per hour, from 0 to 1000000";
-            return Err(Cause::InvalidRequest.because(message));
-        }
-        let url = match &request.advertise {
-            Some(url) => url.clone(),
-            None => url_from_call(peer, request.listen).with_tls_if(request.tls),
-        };
-        let allowed = snapshot.config.worker_networks.check_url(&url);
-        allowed.map_err(|reason| Cause::AddressNotAllowed.because(reason))?;
-        let certificate = match &request.public_key {
-            Some(key) => Some(self.authority.certify(key, &url, peer.ip()).await?),
-            None => None,
-        };
-
-        let join_proof = request.id_secret.digest();
-        let report_secret = remove_if_at_wrong_url(&self.registry, &request, &url)
-            .unwrap_or_else(|| Secret::from_random(REPORT_SECRET_PREFIX, rand::random()));
-        let session =
-            SidecarSession::new(&request.worker, join_proof, report_secret, request.listen);
-        let launch = self.launch_tokens.launch_of(token, &endpoint.name);
-        let transport = Arc::new(HttpTransport::new(self.connector.clone(), url.clone()));
-        let worker = NewWorker {
-            id: request.worker,
-            url,
-            price: launch.as_ref().map_or(request.price, |launch| launch.price),
-            launch: launch.map(|launch| launch.id),
-            endpoint: endpoint.clone(),
-            removed: self.registry.removal_token(),
-        };
-        let worker = WorkerHandle::sidecar(worker, transport, session, request.relay);
-        let worker = match self.registry.add(worker, snapshot.config.max_workers)? {
-            Insertion::Added(worker) => {
-                self.launch_tokens.record_join(&worker);
-                reachability::start_checks(self.registry.clone(), worker.clone(), request.listen);
-                worker
-            }
-            Insertion::IdTaken(existing) => existing,
-        };
-
-        let Some(session) = worker
-            .session()
-            .filter(|session| session.join_proof == join_proof)
-        else {
-            let message = "another worker has this id; restart the sidecar for a new one";
-            return Err(Cause::WorkerIdTaken.because(message));
-        };
-        Ok(JoinResponse {
-            gateway: self.gateway_id.clone(),
-            secret: session.report_secret.clone(),
-            url: worker.spec.url.clone(),
-            now_ms: self.signing_keys.now_ms(),
-            certificate,
-            drops_repeats: true,
-            config: self.configs.current(&worker.endpoint),
-        })
-    }
-
     /// Finds the sidecar of this id, if `secret` is the one that it was given for its reports.
     pub fn authenticate(
         &self,
@@ -183,6 +97,7 @@ impl Sidecars {
             condition: feedback.condition,
             reserved: feedback.reserved,
             wants_trial: feedback.wants_trial,
+            wants_tunnel: worker.session().is_some_and(SidecarSession::wants_tunnel),
             retired: feedback.retired,
             drained: feedback.drained,
             models_digest: Some(feedback.models_digest),
@@ -233,153 +148,8 @@ impl Sidecars {
     fn may_bill(&self, endpoint: &Endpoint, report: &Report) -> bool {
         endpoint.bills_sidecars() && !report_checks::is_stale(report, self.signing_keys.now_ms())
     }
-
-    /// Finds the endpoint that a sidecar asks to join, if `token` is good for that endpoint.
-    fn authorize_join<'a>(
-        &self,
-        snapshot: &'a ConfigSnapshot,
-        name: &str,
-        token: Option<&str>,
-    ) -> Result<&'a Arc<Endpoint>, ApiError> {
-        let accepts_token = |endpoint: &&Arc<Endpoint>| {
-            let join_token = endpoint.settings().join_token;
-            join_token.is_some_and(|digest| digest.matches(token))
-                || self
-                    .launch_tokens
-                    .launch_of(token, &endpoint.name)
-                    .is_some()
-        };
-        if let Some(endpoint) = snapshot.endpoints.get(name).filter(accepts_token) {
-            return Ok(endpoint);
-        }
-        // The leader may have recorded this launch since this gateway last read the store. So the
-        // answer is a 503, which invites another try, and not a 401.
-        if self.is_store_shared && token.is_some_and(|token| token.starts_with(LAUNCH_TOKEN_PREFIX))
-        {
-            let message = "this gateway has no record of this launch, or not yet";
-            return Err(Cause::Starting.because(message));
-        }
-        let name = excerpt(name, 60);
-        // Only a caller who holds a valid token is told the name of an endpoint.
-        let message = match snapshot.endpoints.values().find(accepts_token) {
-            Some(other) => format!(
-                "this join token is for endpoint `{}`, not `{name}`; correct --endpoint",
-                other.name
-            ),
-            None => format!(
-                "the join token is wrong; use the one that the gateway has for endpoint `{name}`"
-            ),
-        };
-        Err(Cause::InvalidJoinToken.because(message))
-    }
 }
 
-/// Removes a sidecar's earlier entry if that has a wrong URL, and returns its report secret.
-///
-/// A sidecar that first joined through a load balancer was taken to be at the balancer's
-/// address. When it then calls this gateway directly, its true address shows.
-fn remove_if_at_wrong_url(
-    registry: &Registry,
-    request: &JoinRequest,
-    url: &BaseUrl,
-) -> Option<Secret> {
-    let earlier = registry.get(request.worker.as_str())?;
-    let session = earlier.session()?;
-    let is_at_wrong_url = request.is_direct
-        && earlier.spec.url != *url
-        && session.join_proof == request.id_secret.digest()
-        && !registry.is_verified(&earlier);
-    if !is_at_wrong_url {
-        return None;
-    }
-    registry.remove(&request.worker, "it has called from its own address");
-    Some(session.report_secret.clone())
-}
-
-fn unknown_worker() -> ApiError {
+pub(super) fn unknown_worker() -> ApiError {
     Cause::UnknownWorker.because("the gateway does not know this worker; join again")
-}
-
-/// Works out the URL of a sidecar that advertises none, from where its call came from.
-fn url_from_call(peer: SocketAddr, listen: SocketAddr) -> BaseUrl {
-    // On one machine, calls come from 127.0.0.1 whichever address the sidecar listens on.
-    if peer.ip().to_canonical().is_loopback() && !listen.ip().is_unspecified() {
-        listen.into()
-    } else {
-        SocketAddr::new(peer.ip(), listen.port()).into()
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-    use crate::gateway::testing::{Components, config_with};
-
-    /// Makes a second join of the sidecar `a`, as a direct call from that same process.
-    fn direct_join() -> JoinRequest {
-        let request = serde_json::json!({
-            "protocol": 1, "endpoint": "chat", "worker": "a", "claim": "a",
-            "listen": "0.0.0.0:9001", "relay": false, "price": 0.0, "is_direct": true,
-        });
-        serde_json::from_value(request).unwrap()
-    }
-
-    #[test]
-    fn a_direct_join_from_another_address_replaces_the_entry_and_keeps_its_secret() {
-        let gateway = Components::new(config_with(&["chat"]));
-        let earlier = gateway.add(gateway.sidecar_handle("a"));
-        let true_url = "http://192.0.2.2:9001".parse().unwrap();
-
-        let secret = remove_if_at_wrong_url(&gateway.registry, &direct_join(), &true_url).unwrap();
-        assert!(secret.digest() == earlier.session().unwrap().report_secret.digest());
-        assert!(gateway.worker_ids().is_empty());
-    }
-
-    #[test]
-    fn an_entry_stays_unless_its_own_sidecar_shows_that_an_unverified_url_is_wrong() {
-        let gateway = Components::new(config_with(&["chat"]));
-        let earlier = gateway.add(gateway.sidecar_handle("a"));
-        let other_url = "http://192.0.2.2:9001".parse().unwrap();
-        let removes = |request: JoinRequest, url: &BaseUrl| {
-            remove_if_at_wrong_url(&gateway.registry, &request, url).is_some()
-        };
-
-        assert!(!removes(direct_join(), &earlier.spec.url));
-
-        let through_balancer = JoinRequest {
-            is_direct: false,
-            ..direct_join()
-        };
-        assert!(!removes(through_balancer, &other_url));
-
-        let from_another_process = JoinRequest {
-            id_secret: Secret::from_random("", Default::default()),
-            ..direct_join()
-        };
-        assert!(!removes(from_another_process, &other_url));
-
-        gateway.registry.mark_verified(&earlier);
-        assert!(!removes(direct_join(), &other_url));
-        assert_eq!(gateway.worker_ids(), ["a"]);
-    }
-
-    #[test]
-    fn the_default_url_is_the_callers_address_with_its_listening_port() {
-        let url = |peer: &str, listen: &str| {
-            url_from_call(peer.parse().unwrap(), listen.parse().unwrap()).to_string()
-        };
-        assert_eq!(
-            url("10.0.0.5:51000", "0.0.0.0:9001"),
-            "http://10.0.0.5:9001"
-        );
-        assert_eq!(
-            url("[::ffff:10.0.0.5]:51000", "192.168.1.2:9001"),
-            "http://10.0.0.5:9001"
-        );
-        assert_eq!(url("[fd00::5]:51000", "[::]:9001"), "http://[fd00::5]:9001");
-        assert_eq!(
-            url("127.0.0.1:51000", "127.0.0.7:9001"),
-            "http://127.0.0.7:9001"
-        );
-    }
 }

@@ -4,7 +4,11 @@ use std::error::Error;
 
 use http::StatusCode;
 
-use crate::{dialect::error_message, protocol::error::ErrorBody, text::excerpt};
+use crate::{
+    dialect::error_message,
+    protocol::error::{Cause, ErrorBody},
+    text::excerpt,
+};
 
 // Text from another server goes into logs and replies, so it is cut to these numbers of characters.
 // The first two apply to errors in usher's own shape. `error_message` has its own limit for others.
@@ -46,14 +50,24 @@ impl CallError {
         matches!(self, Self::NotConnected(_))
     }
 
+    /// Tells whether another usher process has refused the call for this cause.
+    pub fn has_cause(&self, cause: Cause) -> bool {
+        matches!(self, Self::Refused { code: Some(code), .. } if code == cause.code())
+    }
+
+    /// Makes the error for a reply that has the shape of usher's own errors.
+    pub fn refusal_by_usher(status: StatusCode, ErrorBody { error }: &ErrorBody) -> Self {
+        Self::Refused {
+            status,
+            code: Some(excerpt(&error.code, MAX_CODE_LENGTH)),
+            message: excerpt(&error.message, MAX_MESSAGE_LENGTH),
+        }
+    }
+
     /// Makes the error for a reply that is not 2xx, with the best message that its body offers.
     pub fn refusal(status: StatusCode, body: &[u8]) -> Self {
-        if let Ok(ErrorBody { error }) = serde_json::from_slice(body) {
-            return Self::Refused {
-                status,
-                code: Some(excerpt(&error.code, MAX_CODE_LENGTH)),
-                message: excerpt(&error.message, MAX_MESSAGE_LENGTH),
-            };
+        if let Ok(body) = serde_json::from_slice(body) {
+            return Self::refusal_by_usher(status, &body);
         }
         let mut message = error_message(body);
         let is_html = message.starts_with('<');

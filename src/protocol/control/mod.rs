@@ -3,7 +3,8 @@
 //! A sidecar joins with a [`JoinRequest`] and gets a [`JoinResponse`]. The gateway then calls the
 //! sidecar's URL and expects a [`Hello`], which proves that the URL leads to that worker. From then
 //! on the sidecar sends a [`Report`] every second, or sooner after a change, and gets a
-//! [`ReportResponse`] for each. It leaves by reporting the state `Stopped`.
+//! [`ReportResponse`] for each. It leaves by reporting the state `Stopped`. A sidecar that the
+//! gateway cannot call sends the same messages through a [`tunnel`].
 //!
 //! Where a field has `#[serde(rename)]`, that older name is the one on the wire. Both sides ignore
 //! unknown fields, so a release may add optional ones. Any other change must raise
@@ -11,6 +12,7 @@
 //! that is one version older or newer.
 
 mod requests;
+pub mod tunnel;
 
 use std::{net::SocketAddr, sync::Arc, time::Duration};
 
@@ -20,6 +22,7 @@ pub use self::requests::{FinishedRequest, Measurement, OpenRequest, Outcome};
 use super::{
     backend::Backend,
     base_url::BaseUrl,
+    gpu::GpuInfo,
     ids::{TicketId, WorkerId},
     jwks::KeySet,
     models::ModelList,
@@ -33,6 +36,10 @@ use super::{
 pub const PROTOCOL_VERSION: u32 = 1;
 /// The gateway's route that takes a [`JoinRequest`].
 pub const JOIN_PATH: &str = "/workers/join";
+/// The gateway's route that serves its own executable, to the bearer of a join token.
+pub const BINARY_PATH: &str = "/workers/binary";
+/// The header of that route's reply that has the executable's SHA-256, in hex.
+pub const SHA256_HEADER: &str = "x-usher-sha256";
 /// The gateway's route that serves the certificate of its own certificate authority (CA).
 pub const CA_CERT_PATH: &str = "/ca.pem";
 /// The time between the reports of a worker on which nothing changes.
@@ -119,6 +126,9 @@ pub struct JoinRequest {
     /// gateway's certificate authority.
     #[serde(default)]
     pub public_key: Option<String>,
+    /// The GPUs that the worker's engine can use, if the sidecar could find that out.
+    #[serde(default)]
+    pub gpus: Vec<GpuInfo>,
 }
 
 /// A gateway's answer to an accepted [`JoinRequest`].
@@ -295,6 +305,10 @@ pub struct Report {
     /// The `now_ms` of this gateway's latest answer to the sidecar. See [`MAX_REPORT_AGE`].
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub last_answer_ms: Option<u64>,
+    /// The shortest time that the sidecar's recent reports to this gateway have taken, in
+    /// milliseconds. It is 0 if that is not known.
+    #[serde(default)]
+    pub round_trip_ms: u32,
 }
 
 impl Report {
@@ -319,6 +333,7 @@ impl Report {
             other_gateways: GatewayView::default(),
             orphaned: Vec::new(),
             last_answer_ms: None,
+            round_trip_ms: 0,
         }
     }
 }
@@ -370,6 +385,10 @@ pub struct ReportResponse {
     /// a trial (a one-token request) to return to the pool.
     #[serde(default)]
     pub wants_trial: bool,
+    /// Whether the sidecar should open a tunnel, because the gateway has no other way to it. A
+    /// sidecar that was given `--advertise` does not.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub wants_tunnel: bool,
     /// Whether the scaler is draining the worker. The scaler then enforces the drain timeout, so
     /// the sidecar obeys a stop signal at once.
     #[serde(default)]

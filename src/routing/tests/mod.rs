@@ -3,6 +3,7 @@
 //! output tokens that it is expected to make.
 
 mod comparisons;
+mod distance;
 mod health;
 mod isolation;
 mod ledger;
@@ -33,6 +34,7 @@ struct TestSidecar {
     foreign_requests: u32,
     /// The engine's models. The first by name answers under the endpoint's name.
     models: ModelList,
+    round_trip_ms: u32,
 }
 
 impl TestSidecar {
@@ -48,6 +50,7 @@ impl TestSidecar {
         };
         Report {
             foreign: self.foreign_requests,
+            round_trip_ms: self.round_trip_ms,
             models: Some(self.models.clone()),
             ..Report::new(self.report_count, Some(engine), MAX_WAITING, requests)
         }
@@ -108,6 +111,7 @@ impl TestPool {
             has_sidecar: true,
             relayed: false,
             launch: None,
+            gpus: Default::default(),
         };
         self.pool.add(spec, self.now);
         self.pool.record_reachability(&id, Ok(()));
@@ -121,6 +125,7 @@ impl TestPool {
             report_count: 0,
             foreign_requests: 0,
             models: ModelList::default(),
+            round_trip_ms: 0,
         });
     }
 

@@ -100,7 +100,7 @@ fn write_header(head: &mut Vec<u8>, name: &HeaderName, value: &[u8]) {
 }
 
 /// Makes a path safe for the request line. A path may hold a model's name, which is any text.
-fn escape_path(path: &str) -> Cow<'_, str> {
+pub fn escape_path(path: &str) -> Cow<'_, str> {
     let is_plain = |byte: u8| byte.is_ascii_alphanumeric() || b"/-_".contains(&byte);
     if path.starts_with('/') && path.bytes().all(is_plain) {
         return path.into();

@@ -3,7 +3,10 @@
 
 use std::{error::Error, sync::Arc, time::Duration};
 
-use hyper_util::client::legacy::connect::{HttpConnector, dns::Name};
+use hyper_util::client::{
+    legacy::connect::{HttpConnector, dns::Name, proxy},
+    proxy::matcher::Intercept,
+};
 use rustls::{ClientConfig, pki_types::ServerName};
 use tokio::{net::TcpStream, time::timeout};
 use tokio_rustls::{TlsConnector, client::TlsStream};
@@ -11,7 +14,7 @@ use tokio_util::either::Either;
 use tower::{ServiceExt, service_fn};
 
 use crate::{
-    http::client::{CONNECT_TIMEOUT, CallError, Resolver, innermost_message},
+    http::client::{CONNECT_TIMEOUT, CallError, Client, Resolver, innermost_message},
     protocol::base_url::BaseUrl,
 };
 
@@ -28,22 +31,43 @@ type BoxError = Box<dyn Error + Send + Sync>;
 
 /// Opens connections to servers.
 pub struct Dialer {
-    pub tls: Arc<ClientConfig>,
-    pub resolver: Resolver,
+    tls: Arc<ClientConfig>,
+    resolver: Resolver,
 }
 
 impl Dialer {
+    /// Makes a dialer that shares `client`'s trusted authorities and name resolver.
+    pub fn new(client: &Client) -> Self {
+        Self {
+            tls: client.tls.clone(),
+            resolver: client.resolver.clone(),
+        }
+    }
+
     /// Connects to `server` within [`CONNECT_TIMEOUT`], with TLS if its URL is `https`.
     pub async fn dial(&self, server: &BaseUrl) -> Result<Socket, CallError> {
-        match timeout(CONNECT_TIMEOUT, self.connect(server)).await {
+        self.dial_via(None, server).await
+    }
+
+    /// Does the same as [`Self::dial`] through any HTTP proxy, with its method CONNECT.
+    pub async fn dial_via(
+        &self,
+        proxy: Option<&Intercept>,
+        server: &BaseUrl,
+    ) -> Result<Socket, CallError> {
+        match timeout(CONNECT_TIMEOUT, self.connect(proxy, server)).await {
             Ok(Ok(socket)) => Ok(socket),
             Ok(Err(error)) => Err(CallError::Unreachable(innermost_message(&*error))),
             Err(_) => Err(CallError::TimedOut),
         }
     }
 
-    async fn connect(&self, server: &BaseUrl) -> Result<Socket, BoxError> {
-        let stream = self.connect_tcp(server).await?;
+    async fn connect(
+        &self,
+        proxy: Option<&Intercept>,
+        server: &BaseUrl,
+    ) -> Result<Socket, BoxError> {
+        let stream = self.connect_tcp(proxy, server).await?;
         if !server.is_tls() {
             return Ok(Either::Left(stream));
         }
@@ -54,7 +78,11 @@ impl Dialer {
         Ok(Either::Right(Box::new(stream)))
     }
 
-    async fn connect_tcp(&self, server: &BaseUrl) -> Result<TcpStream, BoxError> {
+    async fn connect_tcp(
+        &self,
+        proxy: Option<&Intercept>,
+        server: &BaseUrl,
+    ) -> Result<TcpStream, BoxError> {
         let resolver = self.resolver.clone();
         let lookup = service_fn(move |name: Name| resolver.lookup(name.as_str()));
         let mut connector = HttpConnector::new_with_resolver(lookup);
@@ -68,7 +96,26 @@ impl Dialer {
         connector.set_keepalive_retries(Some(KEEPALIVE_RETRIES));
         #[cfg(target_os = "linux")]
         connector.set_tcp_user_timeout(Some(2 * KEEPALIVE_INTERVAL));
-        let stream = connector.oneshot(server.as_str().parse()?).await?;
-        Ok(stream.into_inner())
+        let server = server.as_str().parse()?;
+        let Some(proxy) = proxy else {
+            return Ok(connector.oneshot(server).await?.into_inner());
+        };
+
+        // The proxy's URL has lost any password, so it is safe in a message.
+        let address = proxy.uri();
+        if address.scheme_str() != Some("http") {
+            return Err(format!("the proxy {address} has to start with http://").into());
+        }
+        let mut connector = proxy::Tunnel::new(address.clone(), connector);
+        if let Some(credentials) = proxy.basic_auth() {
+            connector = connector.with_auth(credentials.clone());
+        }
+        match connector.oneshot(server).await {
+            Ok(stream) => Ok(stream.into_inner()),
+            Err(error) => {
+                let cause = innermost_message(&error);
+                Err(format!("the proxy {address} made no connection: {cause}").into())
+            }
+        }
     }
 }

@@ -24,8 +24,12 @@ use std::{
 use bytes::Bytes;
 use http::{HeaderMap, Method, StatusCode, header::CONNECTION};
 
-use self::{dial::Dialer, exchange::Reuse, idle::IdleConnections};
-pub(super) use self::{dial::Socket, exchange::Http1Exchange};
+pub(super) use self::{
+    codec::escape_path,
+    dial::{Dialer, Socket},
+    exchange::Http1Exchange,
+};
+use self::{exchange::Reuse, idle::IdleConnections};
 use crate::{
     http::{
         client::{CallError, Client},
@@ -48,10 +52,7 @@ impl Http1Client {
     /// Makes a client that shares `client`'s trusted authorities and name resolver.
     pub fn new(client: &Client) -> Self {
         Self {
-            dialer: Dialer {
-                tls: client.tls.clone(),
-                resolver: client.resolver.clone(),
-            },
+            dialer: Dialer::new(client),
             idle: Arc::default(),
         }
     }

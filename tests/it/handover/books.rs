@@ -22,11 +22,7 @@ async fn a_ticket_from_before_works_exactly_once_afterwards() {
             String::new()
         })
         .await;
-        let flags = if topology == Topology::RelayedSidecar {
-            "--relay"
-        } else {
-            ""
-        };
+        let flags = topology.sidecar_flags();
         let _sidecar = (!is_bare).then(|| Sidecar::start(&service.url, &engine.url, flags));
         service.wait_for_ready(1).await;
         let spent = service.ticket().await;

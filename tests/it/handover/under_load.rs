@@ -1,4 +1,4 @@
-//! Ten handovers under load, with a bare engine, two sidecars and a launched worker.
+//! Ten handovers under load, with a bare engine, three sidecars and a launched worker.
 
 use std::time::Instant;
 
@@ -9,8 +9,8 @@ use super::*;
 
 const HANDOVERS: usize = 10;
 const SLOTS: u64 = 3;
-/// There are more clients than the 12 slots, so the queue is never empty.
-const CLIENTS: u32 = 18;
+/// There are more clients than the 15 slots, so the queue is never empty.
+const CLIENTS: u32 = 22;
 /// The requests that end between two handovers.
 const REQUESTS_PER_HANDOVER: u64 = 30;
 
@@ -69,14 +69,15 @@ async fn keep_asking(url: String, number: u32, stop: CancellationToken) -> (u64,
 #[tokio::test]
 async fn ten_handovers_fail_no_request_overfill_no_engine_and_bill_each_request_once() {
     let flags = format!("--slots {SLOTS} --step 10ms --per-request 0ms");
-    let engines = join_all([0; 3].map(|_| Engine::start(&flags))).await;
+    let engines = join_all([0; 4].map(|_| Engine::start(&flags))).await;
     let tables = worker_toml(&engines[0]) + &group_toml("127.0.0.1:{port}", &flags);
     let mut service = Service::start(&tables).await;
     let sidecars = [
         Sidecar::start(&service.url, &engines[1].url, ""),
         Sidecar::start(&service.url, &engines[2].url, "--relay"),
     ];
-    service.wait_for_ready(4).await;
+    let _tunnelled = Sidecar::start(&service.url, &engines[3].url, "--tunnel");
+    service.wait_for_ready(5).await;
     let workers = service.worker_fields("id").await;
     let launched = service.processes_with("engine");
     let arguments =
@@ -133,8 +134,8 @@ async fn ten_handovers_fail_no_request_overfill_no_engine_and_bill_each_request_
     }
     service.wait_for_bill(requests, tokens).await;
     assert_eq!(completed().await - completed_before, requests);
-    assert_eq!(stats("aborted").await, [0; 4]);
-    assert_eq!(stats("peak_open").await, [SLOTS; 4]);
+    assert_eq!(stats("aborted").await, [0; 5]);
+    assert_eq!(stats("peak_open").await, [SLOTS; 5]);
     assert_eq!(service.worker_fields("id").await, workers);
     assert_eq!(service.processes_with("engine"), launched);
     for sidecar in &sidecars {

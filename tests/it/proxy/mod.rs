@@ -36,7 +36,7 @@ const CHAT_PATH: &str = "/v1/chat/completions";
 const FAST_ENGINE: &str = "--slots 256 --per-request 0ms --step 1ms --per-prefill-token 0ms";
 
 /// The topologies that differ for the proxy. It calls a relayed sidecar like any other sidecar.
-const TOPOLOGIES: [Topology; 2] = [Topology::Bare, Topology::Sidecar];
+const TOPOLOGIES: [Topology; 3] = [Topology::Bare, Topology::Sidecar, Topology::Tunnel];
 
 /// A `max_tokens` that is beyond the simulated engine's limit, so that it answers 400.
 const TOO_MANY_TOKENS: u32 = 2_000_000;
@@ -186,7 +186,7 @@ async fn start_workers(
             sidecars.push(Sidecar::start(
                 &gateway.url,
                 url,
-                &format!("--name w{index}"),
+                &format!("--name w{index} {}", topology.sidecar_flags()),
             ));
         }
     }

@@ -9,12 +9,28 @@ pub enum Topology {
     Sidecar,
     /// The client calls the gateway, which relays the request to a sidecar.
     RelayedSidecar,
+    /// The same, through a tunnel that the sidecar has opened.
+    Tunnel,
     /// The engine has no sidecar. The client calls the gateway, which calls the engine.
     Bare,
 }
 
 impl Topology {
-    pub const ALL: [Self; 3] = [Self::Sidecar, Self::RelayedSidecar, Self::Bare];
+    pub const ALL: [Self; 4] = [
+        Self::Sidecar,
+        Self::RelayedSidecar,
+        Self::Bare,
+        Self::Tunnel,
+    ];
+
+    /// Returns the flags that give a sidecar this topology.
+    pub fn sidecar_flags(self) -> &'static str {
+        match self {
+            Self::Sidecar | Self::Bare => "",
+            Self::RelayedSidecar => "--relay",
+            Self::Tunnel => "--tunnel",
+        }
+    }
 
     /// Starts a gateway whose only worker is this engine, and waits until the worker is ready.
     /// `endpoint_toml` continues the endpoint's table in the config. The caller must hold on to the
@@ -26,11 +42,8 @@ impl Topology {
             String::new()
         };
         let gateway = Gateway::start(&format!("{endpoint_toml}\n{worker_table}")).await;
-        let sidecar = match self {
-            Self::Sidecar => Some(Sidecar::start(&gateway.url, engine_url, "")),
-            Self::RelayedSidecar => Some(Sidecar::start(&gateway.url, engine_url, "--relay")),
-            Self::Bare => None,
-        };
+        let sidecar = (self != Self::Bare)
+            .then(|| Sidecar::start(&gateway.url, engine_url, self.sidecar_flags()));
         gateway.wait_for_ready(1).await;
         (gateway, sidecar)
     }

@@ -20,6 +20,9 @@ import { MISSING, PagedTable, compareNames } from "./table.js";
  * @property {string} url
  * @property {string | null} launch
  * @property {boolean} relayed
+ * @property {boolean} tunnel
+ * @property {number} round_trip_ms
+ * @property {{name: string, memory_mib: number | null}[]} gpus
  * @property {State} state
  * @property {string} reason
  * @property {{backend: string, model: string | null, slots: number | null,
@@ -52,6 +55,7 @@ import { MISSING, PagedTable, compareNames } from "./table.js";
  * @property {string} policy
  * @property {number} ejections
  * @property {Worker[]} workers
+ * @property {string | null} join_command
  * @property {{launches: Launch[]} | null} scaling
  */
 
@@ -151,6 +155,7 @@ export class WorkerTable {
     setTexts(section, {
       policy: `policy: ${pool.policy}${ejections}`,
       speedHeading: hasUnits ? "Speed" : "Tokens/s",
+      joinCommand: pool.join_command,
     });
 
     const isEmpty = this.#rows.length === 0;
@@ -159,6 +164,7 @@ export class WorkerTable {
     findPart(section, "list").hidden = isEmpty;
     findPart(section, "none-launched").hidden = !(isEmpty && hasScaler);
     findPart(section, "none-joined").hidden = !(isEmpty && !hasScaler);
+    findPart(section, "join").hidden = !pool.join_command;
     this.#table.show(this.#rows);
   }
 
@@ -185,6 +191,7 @@ export class WorkerTable {
       price: formats.dollars(row.price),
       model: row.engine?.model,
       backend: joinParts(row.engine?.backend, modelCountText(row)),
+      gpus: gpuText(row),
       action,
     });
 
@@ -333,8 +340,25 @@ function slotUsage({ in_flight = 0, foreign = 0, engine }) {
  * Returns the line under a worker's id, which says where the worker runs.
  * @param {Row} row
  */
-function locationText({ url, relayed, launch }) {
-  return joinParts(url, relayed && "relayed", launch && `group ${launch.group}`);
+function locationText({ url, relayed, tunnel, round_trip_ms, launch }) {
+  return joinParts(
+    tunnel ? "tunnel" : url,
+    relayed && !tunnel && "relayed",
+    round_trip_ms && `${formats.count(round_trip_ms)} ms round trip`,
+    launch && `group ${launch.group}`,
+  );
+}
+
+/**
+ * Returns a worker's GPUs by kind, as in "2 × NVIDIA L40S 45 GiB".
+ * @param {Row} row
+ */
+function gpuText({ gpus = [] }) {
+  const kinds = gpus.map(({ name, memory_mib }) =>
+    memory_mib ? `${name} ${Math.round(memory_mib / 1024)} GiB` : name,
+  );
+  const countOf = (/** @type {string} */ kind) => kinds.filter((other) => other === kind).length;
+  return joinParts(...[...new Set(kinds)].map((kind) => `${countOf(kind)} × ${kind}`));
 }
 
 /**

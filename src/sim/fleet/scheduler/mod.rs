@@ -154,6 +154,7 @@ impl Scheduler {
             has_sidecar: false,
             relayed: true,
             launch,
+            gpus: Default::default(),
         };
         self.pool.add(spec, self.epoch + now);
 

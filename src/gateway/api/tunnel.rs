@@ -1,0 +1,182 @@
+//! `GET /workers/tunnel`: accepts a sidecar's tunnel, and answers the calls that come through it.
+//! [`crate::protocol::control::tunnel`] describes the messages.
+
+use std::{sync::Arc, time::Duration};
+
+use axum::{
+    extract::{Request, State},
+    response::Response,
+};
+use bytes::Bytes;
+use http::{HeaderMap, Method};
+use serde::Serialize;
+use tokio::time::timeout;
+use tokio_util::sync::CancellationToken;
+
+use super::sidecars::{MAX_JOIN, check_can_join, decode};
+use crate::{
+    gateway::{Gateway, workers::WorkerHandle},
+    http::{
+        client::CallError,
+        request::bearer,
+        upgrade::{OnUpgrade, Upgraded},
+    },
+    protocol::{
+        control::{
+            JoinResponse, MAX_REPORT_BYTES, ReportResponse,
+            tunnel::{NEXT_CALL_PATH, TunnelAnswer, TunnelCall, WANTED_GATEWAY_HEADER},
+        },
+        error::{ApiError, Cause},
+    },
+    transport::{
+        InferenceRequest,
+        tunnel::{Tunnel, TunnelGuard, TunnelSocket, accept_handshake},
+    },
+};
+
+/// How long a sidecar has to join once its tunnel is open.
+const JOIN_TIMEOUT: Duration = Duration::from_secs(10);
+/// How long the last answer gets to reach a sidecar before its tunnel is given up.
+const LAST_ANSWER_TIMEOUT: Duration = Duration::from_secs(2);
+
+pub async fn open(
+    State(gateway): State<Arc<Gateway>>,
+    request: Request,
+) -> Result<Response, ApiError> {
+    let token = bearer(request.headers());
+    let sidecars = &gateway.sidecars;
+    sidecars.authorize(&gateway.endpoints.snapshot(), token)?;
+    if let Some(wanted) = request.headers().get(WANTED_GATEWAY_HEADER)
+        && sidecars
+            .configs
+            .own_url()
+            .is_none_or(|own| own.as_str() != wanted)
+    {
+        return Err(Cause::Conflict.because("this is not the gateway that the sidecar asked for"));
+    }
+    let mut response = accept_handshake(&request)?;
+    let token = token.map(String::from);
+    let on_upgrade = OnUpgrade::new(move |connection| async move {
+        // A sidecar that has failed to join logs why, and dials again.
+        let _ = timeout(JOIN_TIMEOUT, admit(gateway, connection, token)).await;
+    });
+    response.extensions_mut().insert(on_upgrade);
+    Ok(response)
+}
+
+/// Lets the sidecar join, and starts the task that answers its reports. From then on the limit on
+/// workers bounds the tunnel, and no longer the limit on connections.
+async fn admit(
+    gateway: Arc<Gateway>,
+    connection: Upgraded,
+    token: Option<String>,
+) -> Result<(), CallError> {
+    let tunnel = Tunnel::open(TunnelSocket::accepted(connection.stream).await).await?;
+    let call = next_call(&tunnel, Bytes::new(), MAX_JOIN).await?;
+    let joined = decode(&call).and_then(|call: TunnelCall| {
+        let TunnelCall::Join(request) = call else {
+            return Err(Cause::UnknownWorker.because("a tunnel's first call has to be a join"));
+        };
+        check_can_join(&gateway, Some(request.protocol))?;
+        let snapshot = gateway.endpoints.snapshot();
+        let sidecars = &gateway.sidecars;
+        sidecars.join_through(tunnel.clone(), &snapshot, request, token.as_deref())
+    });
+    match joined {
+        Ok((worker, guard, response)) => {
+            let joined = JoinedTunnel {
+                gateway,
+                worker,
+                tunnel,
+                guard,
+                listener_closed: connection.listener_closed,
+            };
+            tokio::spawn(joined.run(response));
+        }
+        Err(error) => send_last_answer(&tunnel, encode::<JoinResponse>(Err(error))).await,
+    }
+    Ok(())
+}
+
+/// A tunnel through which a sidecar has joined.
+struct JoinedTunnel {
+    gateway: Arc<Gateway>,
+    worker: Arc<WorkerHandle>,
+    tunnel: Tunnel,
+    guard: TunnelGuard,
+    listener_closed: CancellationToken,
+}
+
+impl JoinedTunnel {
+    /// Keeps the tunnel in use until it breaks or is displaced, or its worker is removed. Replies that
+    /// are under way still finish.
+    async fn run(self, response: JoinResponse) {
+        let reports = self.answer_reports(encode(Ok(response)));
+        let served = async {
+            if self
+                .listener_closed
+                .run_until_cancelled(reports)
+                .await
+                .is_none()
+            {
+                // The cancelled poll tells the sidecar to dial whichever process has the address
+                // now. This one keeps the tunnel for the requests that are still in its queue.
+                self.wait_until_broken().await;
+            }
+        };
+        self.guard.displaced.run_until_cancelled(served).await;
+    }
+
+    async fn answer_reports(&self, mut answer: Bytes) {
+        let removed = &self.worker.removed;
+        while !removed.is_cancelled() {
+            let polling = next_call(&self.tunnel, answer, MAX_REPORT_BYTES);
+            let call = match removed.run_until_cancelled(polling).await {
+                Some(Ok(call)) => call,
+                Some(Err(error)) => {
+                    let worker = &self.worker.spec.id;
+                    return tracing::info!(%worker, "a tunnel has closed: {error}");
+                }
+                None => return,
+            };
+            answer = encode(self.answer_report(&call));
+        }
+        send_last_answer(&self.tunnel, answer).await;
+    }
+
+    fn answer_report(&self, call: &[u8]) -> Result<ReportResponse, ApiError> {
+        match decode(call)? {
+            TunnelCall::Report(report) => self.gateway.sidecars.report(&self.worker, report),
+            TunnelCall::Join(_) => Err(Cause::Conflict.because("a tunnel takes only one join")),
+        }
+    }
+
+    async fn wait_until_broken(&self) {
+        let closed = self.tunnel.closed();
+        self.worker.removed.run_until_cancelled(closed).await;
+    }
+}
+
+/// Delivers the answer to the sidecar's last call, and waits for its next call.
+async fn next_call(tunnel: &Tunnel, answer: Bytes, max_bytes: usize) -> Result<Bytes, CallError> {
+    let request = InferenceRequest {
+        method: Method::POST,
+        path: NEXT_CALL_PATH,
+        headers: HeaderMap::new(),
+        body: vec![answer],
+        over_websocket: false,
+    };
+    let mut reply = tunnel.send(request).await?.require_success().await?;
+    let call = reply.read_to_end(max_bytes).await?;
+    call.ok_or(CallError::Unreadable)
+}
+
+async fn send_last_answer(tunnel: &Tunnel, answer: Bytes) {
+    let _ = timeout(LAST_ANSWER_TIMEOUT, next_call(tunnel, answer, 0)).await;
+}
+
+fn encode<T: Serialize>(result: Result<T, ApiError>) -> Bytes {
+    // These types always serialize, and a sidecar would take an empty answer for an error.
+    let json = serde_json::to_vec(&TunnelAnswer::from(result));
+    json.unwrap_or_default().into()
+}
