@@ -2,7 +2,6 @@
 
 import asyncio
 import json
-import shutil
 import threading
 from types import SimpleNamespace
 
@@ -10,39 +9,21 @@ import pytest
 
 from apis import COMPLETIONS
 from clients import Client, in_background
-from harness.client import call_text, chunk
+from harness.client import chunk
 from harness.gateway import API_KEY
 from harness.mock_engine import mock_engine
+from harness.nginx import NGINX, start_nginx
 from harness.ports import free_address
-from harness.wait import eventually
 from pools import MODES, Pool
 
 
-def start_nginx(testbed, upstream_url):
+def start_plain_nginx(testbed, upstream_url):
     """Starts an nginx that has nothing but `proxy_pass`, and returns its URL."""
-    if not shutil.which("nginx"):
+    if not NGINX:
         pytest.skip("nginx is not installed")
     address = free_address()
-    # By default these folders are under /var, which only root may write.
-    kinds = ["client_body", "proxy", "fastcgi", "uwsgi", "scgi"]
-    folders = " ".join(f"{kind}_temp_path {kind};" for kind in kinds)
-    (testbed.folder / "nginx.conf").write_text(f"""
-        daemon off;
-        master_process off;
-        pid nginx.pid;
-        events {{}}
-        http {{
-            access_log off;
-            {folders}
-            server {{
-                listen {address};
-                location / {{ proxy_pass {upstream_url}; }}
-            }}
-        }}
-    """)
-    testbed.start("nginx", "-p", testbed.folder, "-c", "nginx.conf", "-e", "stderr")
-    eventually(lambda: call_text(f"http://{address}/pubkey/"))
-    return f"http://{address}"
+    server = f"listen {address}; location / {{ proxy_pass {upstream_url}; }}"
+    return start_nginx(testbed, address, f"server {{ {server} }}").url
 
 
 @pytest.mark.parametrize("mode", MODES)
@@ -61,7 +42,8 @@ def test_a_stream_through_nginx_is_not_buffered(testbed, mode):
 
     with mock_engine(write_stream) as url:
         pool = Pool(testbed, mode, [SimpleNamespace(url=url)])
-        client = Client(start_nginx(testbed, pool.gateway.url), API_KEY, pool.endpoint)
+        nginx_url = start_plain_nginx(testbed, pool.gateway.url)
+        client = Client(nginx_url, API_KEY, pool.endpoint)
 
         def read_stream():
             reply = client.begin(COMPLETIONS, 2, stream=True)

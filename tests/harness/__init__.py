@@ -11,7 +11,8 @@
         print(testbed.run_load(*gateway.ticket_flags(), "--requests", 10))
 
 Leaving the `with` block ends every process that was started in it. The package needs
-Linux and the standard library, and everything that it starts listens on loopback.
+Linux and the standard library, and everything that it starts listens on loopback, or in
+a network namespace of its own.
 """
 
 import signal

@@ -3,11 +3,15 @@
 import contextlib
 import os
 import time
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
 # Linux's CPUCLOCK_SCHED, the kind of CPU clock that counts user and system time.
 _SCHEDULER_CLOCK = 2
+# Two states of a socket, as /proc/net/tcp writes them.
+_ESTABLISHED = "01"
+_LISTENING = "0A"
 
 
 @dataclass
@@ -76,6 +80,31 @@ def _status_megabytes(pid: int, field: str) -> float:
 
 def descriptor_count(pid: int) -> int:
     return len(os.listdir(f"/proc/{pid}/fd"))
+
+
+def listening_ports(pid: int) -> set[int]:
+    """Returns the TCP ports on which a process listens."""
+    return {own for own, _, state in _tcp_sockets(pid) if state == _LISTENING}
+
+
+def peer_ports(pid: int) -> set[int]:
+    """Returns the port at the other end of each of a process's TCP connections."""
+    return {peer for _, peer, state in _tcp_sockets(pid) if state == _ESTABLISHED}
+
+
+def _tcp_sockets(pid: int) -> Iterator[tuple[int, int, str]]:
+    """Yields the own port, the peer's port and the state of a process's TCP sockets."""
+    open_files = set()
+    for descriptor in Path(f"/proc/{pid}/fd").iterdir():
+        # A descriptor may be closed between being listed and being read.
+        with contextlib.suppress(FileNotFoundError):
+            open_files.add(os.readlink(descriptor))
+    # These tables have every socket of the process's network namespace.
+    for table in Path(f"/proc/{pid}/net").glob("tcp*"):
+        for line in table.read_text().splitlines()[1:]:
+            _, own, peer, state, _, _, _, _, _, inode, *_ = line.split()
+            if f"socket:[{inode}]" in open_files:
+                yield int(own[-4:], 16), int(peer[-4:], 16), state
 
 
 def thread_count(pid: int) -> int:

@@ -17,6 +17,7 @@ PARALLEL_FILES = {
     "test_prometheus.py",
     "test_pyjwt.py",
     "test_spans.py",
+    "test_tunnels.py",
 }
 # These tests of those files still run alone.
 SERIAL_TESTS = {
