@@ -39,6 +39,7 @@ from harness.procfs import cpu_seconds, process_tree, resident_megabytes
 from harness.programs import REPOSITORY, USHER, timed_engine
 from harness.tables import print_heading, print_row
 from harness.testbed import Testbed
+from harness.wait import eventually
 from peers import MODEL, Router
 
 KIB = 1024
@@ -49,6 +50,8 @@ MEASURED_SECONDS = 3
 STREAM_OPENING_SECONDS = 12
 # The JSON around a prompt takes about this many of a request's bytes.
 JSON_OVERHEAD_BYTES = 140
+# A sidecar logs this once the gateway sends it requests.
+READY = "in the pool and ready"
 
 # The names of usher's rows in the table: the gateway in front of bare engines, the
 # gateway in front of sidecars, and those four sidecars together (one, when idle).
@@ -73,6 +76,7 @@ class Setup:
     sidecar_binary: str | None = None
     # The name of the row for those sidecars.
     sidecar_row: str = SIDECARS
+    sidecar_flags: tuple[str, ...] = ()
 
 
 def usher_setups(binary: str, prefix: str = "") -> dict[str, Setup]:
@@ -241,31 +245,39 @@ def measure(name: str, setup: Setup, job: Job) -> Figures:
             testbed.start(timed_engine(), engine, *job.engine_arguments.split())
         bare_engines = [] if setup.sidecar_binary else engines
         router = peers.start(setup.router, bare_engines, testbed)
-        sidecar_pids = []
+        sidecars = []
         if setup.sidecar_binary:
             for engine in engines:
                 sidecar = testbed.start_sidecar(
-                    router.url, engine, binary=setup.sidecar_binary, endpoint=MODEL
+                    router.url,
+                    engine,
+                    *setup.sidecar_flags,
+                    binary=setup.sidecar_binary,
+                    endpoint=MODEL,
                 )
-                sidecar_pids.append(sidecar.process.pid)
+                sidecars.append(sidecar)
         peers.wait_until_serving(router)
         # One engine serves by now. The pause lets the router find the others too.
         time.sleep(1)
         pids = {name: process_tree(router.process.pid)}
-        if sidecar_pids:
-            pids[setup.sidecar_row] = sidecar_pids
+        if sidecars:
+            # A sidecar that started before the gateway joins only at its second try.
+            eventually(lambda: all(READY in each.log.read_text() for each in sidecars))
+            pids[setup.sidecar_row] = [sidecar.process.pid for sidecar in sidecars]
         return job.measure(Run(testbed, router, engines, pids))
 
 
-def measure_in_turns(setups: dict[str, Setup], jobs: list[str], rounds: int) -> Samples:
+def measure_in_turns(
+    setups: dict[str, Setup], jobs: dict[str, Job], rounds: int
+) -> Samples:
     samples: Samples = defaultdict(lambda: defaultdict(list))
     order = list(setups)
     for _ in range(rounds):
         for job in jobs:
             for name in order:
-                for row, figure in measure(name, setups[name], JOBS[job]).items():
+                for row, figure in measure(name, setups[name], jobs[job]).items():
                     samples[row][job].append(figure)
-                    progress = f"{row}, {job}: {figure:.1f} {JOBS[job].unit}"
+                    progress = f"{row}, {job}: {figure:.1f} {jobs[job].unit}"
                     print(progress, file=sys.stderr)
         # The order alternates, so that a machine that drifts favours no router.
         order.reverse()
@@ -286,6 +298,10 @@ def print_ratios_to_peers(samples: Samples, jobs: list[str]) -> None:
         print_row(f"usher ÷ {label}", *cells)
 
 
+def median_and_range(ratios: list[float]) -> str:
+    return f"{statistics.median(ratios):.3f} ({min(ratios):.2f} to {max(ratios):.2f})"
+
+
 def print_ratios_to_other_binary(samples: Samples, jobs: list[str]) -> None:
     """Prints the median and the range of the ratios, taken within each round."""
     for row in [BARE, WITH_SIDECARS, SIDECARS]:
@@ -294,9 +310,7 @@ def print_ratios_to_other_binary(samples: Samples, jobs: list[str]) -> None:
         cells = []
         for job in jobs:
             pairs = zip(samples[row][job], samples[OTHER + row][job], strict=True)
-            ratios = [own / other for own, other in pairs]
-            median = statistics.median(ratios)
-            cells.append(f"{median:.3f} ({min(ratios):.2f} to {max(ratios):.2f})")
+            cells.append(median_and_range([own / other for own, other in pairs]))
         print_row(f"{row} ÷ other", *cells)
 
 
@@ -365,7 +379,7 @@ def main() -> None:
     jobs = [job for job in offered_jobs if job.startswith(job_starts)]
     install_and_build(needs_nginx="nginx" in setups)
 
-    samples = measure_in_turns(setups, jobs, options.rounds)
+    samples = measure_in_turns(setups, {job: JOBS[job] for job in jobs}, options.rounds)
 
     print_heading("", *(f"{job}, {JOBS[job].unit}" for job in jobs))
     for row, by_job in samples.items():

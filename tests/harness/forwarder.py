@@ -1,9 +1,12 @@
 """A TCP forwarder on loopback, which acts as a load balancer or as a faulty network."""
 
 import contextlib
+import queue
 import socket
 import struct
 import threading
+import time
+from collections.abc import Iterator
 from typing import Self
 
 from harness.ports import free_port, port_of
@@ -16,16 +19,19 @@ class Forwarder:
     """Listens on a free port, `self.address`, and passes connections on to `target`.
 
     Only the port of `target` is used, on 127.0.0.1. If `source_host` is given, the
-    target sees the connections come from there. The traffic can be cut or stalled,
-    until `restore` is called.
+    target sees the connections come from there. Bytes take `delay_seconds` to pass
+    in each direction. The traffic can be cut or stalled, until `restore` is called.
     """
 
-    def __init__(self, target: str, source_host: str | None = None) -> None:
+    def __init__(
+        self, target: str, source_host: str | None = None, delay_seconds: float = 0
+    ) -> None:
         port = free_port()
         self.target = target
         self.address = f"127.0.0.1:{port}"
         self.url = f"http://{self.address}"
         self._source = (source_host, 0) if source_host else None
+        self._delay_seconds = delay_seconds
         self._listener = socket.create_server(("127.0.0.1", port), backlog=BACKLOG)
         # Both sockets of every open connection.
         self._sockets: set[socket.socket] = set()
@@ -104,7 +110,10 @@ class Forwarder:
         """Copies bytes until `source` ends, and then ends `sink` in the same way."""
         try:
             sink.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-            while data := source.recv(READ_BYTES):
+            pieces = iter(lambda: source.recv(READ_BYTES), b"")
+            if self._delay_seconds:
+                pieces = _delayed(pieces, self._delay_seconds)
+            for data in pieces:
                 self._flowing.wait()
                 if is_answer:
                     self._answering.wait()
@@ -113,6 +122,28 @@ class Forwarder:
             _reset_on_close(sink)
         self._flowing.wait()
         _shut_down(sink)
+
+
+def _delayed(pieces: Iterator[bytes], seconds: float) -> Iterator[bytes]:
+    """Yields each piece `seconds` after it came, and ends as late after the last.
+
+    A thread reads ahead, so that one piece's delay does not add to the next one's.
+    """
+    arrivals: queue.SimpleQueue[tuple[float, bytes]] = queue.SimpleQueue()
+
+    def read_ahead() -> None:
+        with contextlib.suppress(OSError):
+            for piece in pieces:
+                arrivals.put((time.monotonic(), piece))
+        arrivals.put((time.monotonic(), b""))
+
+    threading.Thread(target=read_ahead, daemon=True).start()
+    while True:
+        came_at, piece = arrivals.get()
+        time.sleep(max(0, came_at + seconds - time.monotonic()))
+        if not piece:
+            return
+        yield piece
 
 
 def _reset_on_close(connection: socket.socket) -> None:
