@@ -1,12 +1,15 @@
 """What the mock clouds offer, and the rented machines, which are local processes."""
 
-import os
 import secrets
+import shutil
 import time
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from harness.processes import Process, ProcessSet
+
+# The "image" of every machine is this host's own programs.
+IMAGE_PATH = "/usr/local/bin:/usr/bin:/bin"
 
 
 @dataclass(frozen=True)
@@ -83,11 +86,11 @@ class Machine:
 
     def boot(self, cloud_env: dict[str, str]) -> None:
         """Runs the command, which inherits nothing from this script's environment."""
-        home, temporary = self.folder / "home", self.folder / "tmp"
+        home, temporary = self.disk / "home", self.disk / "tmp"
         for folder in (home, temporary):
             folder.mkdir(parents=True, exist_ok=True)
         image_env = {
-            "PATH": f"/usr/local/bin:{os.defpath}",
+            "PATH": IMAGE_PATH,
             "HOME": str(home),
             "TMPDIR": str(temporary),
         }
@@ -105,6 +108,8 @@ class Machine:
         if self._processes:
             self._processes.close()
         self._processes = self._command = None
+        if state == "deleted":
+            shutil.rmtree(self.disk, ignore_errors=True)
 
     def has_exited(self) -> bool:
         """Returns whether the container's command has ended by itself."""
@@ -115,6 +120,11 @@ class Machine:
         if not self._log.exists():
             return []
         return self._log.read_text(errors="replace").splitlines()
+
+    @property
+    def disk(self) -> Path:
+        """The folder of the container's files. A delete removes it, but not the log."""
+        return self.folder / "disk"
 
     @property
     def _log(self) -> Path:

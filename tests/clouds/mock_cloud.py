@@ -7,6 +7,7 @@ cost together, every call, and each call that the real cloud would call malforme
 import contextlib
 import itertools
 import re
+import shutil
 import threading
 import time
 from abc import ABC, abstractmethod
@@ -238,3 +239,4 @@ class MockCloud(contextlib.ExitStack, ABC):
             self._is_closed = True
             for machine in self.rented():
                 machine.halt("stopped")
+                shutil.rmtree(machine.disk, ignore_errors=True)

@@ -44,7 +44,6 @@ class Customer:
 
 @pytest.fixture
 def customer(cloud):
-    cloud.has_rate_limits = False
     return Customer(cloud.name, cloud.api_url)
 
 

@@ -21,7 +21,6 @@ def sdk(cloud, tmp_path):
     python = os.environ.get("VASTAI_PYTHON")
     if not python:
         pytest.skip("$VASTAI_PYTHON does not lead to Vast.ai's SDK")
-    cloud.has_rate_limits = False
     command = [python, "-P", Path(__file__).with_name("vast_sdk.py")]
     with subprocess.Popen(
         [*command, cloud.url, ACCOUNT_KEY],
@@ -92,7 +91,6 @@ MALFORMED = {
 
 
 def test_other_shapes_are_refused(cloud):
-    cloud.has_rate_limits = False
     for name, (route, body) in MALFORMED.items():
         method, path = route.split()
         headers = {"authorization": f"Bearer {ACCOUNT_KEY}"}
