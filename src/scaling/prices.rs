@@ -47,3 +47,63 @@ impl Scaler {
         margins.fold(0.0, f64::max)
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::{
+        config::parse,
+        routing::Pool,
+        scaling::{Order, ProviderCall},
+    };
+
+    fn scaler(now: Instant) -> Scaler {
+        let file = "
+            public_url = 'https://gateway.example'
+            [[endpoints]]\nname = 'e'\nscaling = { max_price_per_hour = 1.2 }
+            [[endpoints.groups]]\nname = 'g'\nprovider = 'vast'\napi_key = 'k'\ngpu = 'L4'
+            image = 'i'\ncommand = ['c']\nprice = 0.5\nmax_workers = 9";
+        let config = parse(file.as_bytes(), &|_, _| None).unwrap();
+        let mut scaler = Scaler::new(config.endpoints[0].scaling.clone(), &[0], 1, 0, now);
+        scaler.set_fixed_size(9);
+        scaler
+    }
+
+    /// Makes a step, and returns the launches that it starts.
+    fn starts(scaler: &mut Scaler, now: Instant) -> Vec<LaunchId> {
+        let orders = scaler.step(Pool::<()>::new(Default::default()).snapshot(), now);
+        let started = orders.into_iter().filter_map(|order| match order {
+            Order::Call {
+                call: ProviderCall::Start,
+                id,
+                ..
+            } => Some(id),
+            _ => None,
+        });
+        started.collect()
+    }
+
+    #[test]
+    fn a_worker_is_ordered_only_while_the_budget_has_room_for_the_most_that_it_may_cost() {
+        let now = Instant::now();
+        let mut scaler = scaler(now);
+        for expected in [2, 1, 0] {
+            let started = starts(&mut scaler, now);
+            assert_eq!(started.len(), expected);
+            for id in &started {
+                scaler.set_true_price(id, 0.3, now);
+            }
+        }
+        assert_eq!(scaler.groups[0].expected_price(), 0.3);
+    }
+
+    #[test]
+    fn a_worker_that_costs_more_than_its_groups_price_is_given_up() {
+        let now = Instant::now();
+        let mut scaler = scaler(now);
+        let started = starts(&mut scaler, now);
+        scaler.set_true_price(&started[0], 0.5, now);
+        scaler.set_true_price(&started[1], 0.6, now);
+        assert!(!scaler.has_failed(&started[0]) && scaler.has_failed(&started[1]));
+    }
+}

@@ -71,10 +71,11 @@ impl Inventory {
         });
     }
 
-    /// Notes that the cloud has removed a launch's machines. Those of the latest list stay until a
-    /// list confirms that.
+    /// Notes that the cloud has removed a launch's known machines. Those of the latest list stay
+    /// until a list confirms that, and so does any doubt.
     pub fn record_removal(&mut self, id: &LaunchId) {
-        if let Some(awaited) = self.awaited.remove(id)
+        if !self.is_in_doubt(id)
+            && let Some(awaited) = self.awaited.remove(id)
             && let Some(machine) = awaited.machine
         {
             self.removed_early.insert(machine.id, awaited.until);
@@ -152,6 +153,7 @@ mod tests {
     fn a_lost_order_counts_until_a_list_after_the_lag_lacks_it() {
         let (mut inventory, id, now) = awaiting(None);
         inventory.record_list(Vec::new(), now + LAG / 2);
+        inventory.record_removal(&id);
         assert!(inventory.is_in_doubt(&id) && inventory.launches().contains_key(&id));
         assert_eq!(inventory.price_of(&id), None);
         inventory.record_list(Vec::new(), now + LAG);

@@ -6,13 +6,14 @@
 //! | file | job |
 //! | --- | --- |
 //! | `api`, `vast`, `runpod` | each cloud's calls and replies |
-//! | `client`, `pacer` | making those calls within the cloud's rate limits |
+//! | `call`, `client`, `pacer` | making those calls within the cloud's rate limits |
 //! | `offers`, `rent` | choosing an offer, and ordering it |
 //! | `inventory` | the machines that exist, though the cloud's list may lag |
 //! | `boot`, `executable` | what a machine runs, and whether it can |
 
 mod api;
 mod boot;
+mod call;
 mod client;
 mod executable;
 mod inventory;
@@ -37,7 +38,8 @@ use tokio::time::{sleep, timeout};
 
 pub use self::api::CloudOffer;
 use self::{
-    api::{CloudApi, CloudCall, RentedMachine},
+    api::{CloudApi, RentedMachine},
+    call::CloudCall,
     client::CloudClient,
     inventory::Inventory,
     offers::OfferCache,
@@ -58,6 +60,8 @@ const MIN_LIST_INTERVAL: Duration = Duration::from_secs(1);
 const MAX_LIST_INTERVAL: Duration = Duration::from_secs(10);
 /// The lists that look for a lost order's machine come this many times as often as the regular ones.
 const SETTLING_SPEED_UP: u32 = 4;
+/// After this many of those lists have failed in a row, the call fails and the order stays in doubt.
+const MAX_FAILED_LISTS: u32 = 5;
 
 /// Makes the cloud providers of one process. Those with the same account share its pace and all that
 /// is known about it, across groups, endpoints and reloads.
@@ -80,6 +84,7 @@ struct CloudSession {
 
 /// Rents workers with one account.
 pub struct CloudProvider {
+    api: &'static dyn CloudApi,
     client: CloudClient,
     session: Arc<CloudSession>,
 }
@@ -95,12 +100,17 @@ impl CloudSessions {
         let session = entry.upgrade().unwrap_or_default();
         *entry = Arc::downgrade(&session);
         let client = CloudClient {
-            api,
+            name: api.name(),
+            published_limit: api.limits(),
             account: account.clone(),
             http: crate::http::client::client()?,
             pacer: session.pacer.clone(),
         };
-        Ok(CloudProvider { client, session })
+        Ok(CloudProvider {
+            api,
+            client,
+            session,
+        })
     }
 }
 
@@ -184,7 +194,7 @@ impl CloudProvider {
         if self.session.inventory.lock().has_list_since(called_at) {
             return Ok(());
         }
-        let api = self.client.api;
+        let api = self.api;
         let asked_at = Instant::now();
         let mut machines = Vec::new();
         let mut cursor = None;
@@ -203,12 +213,18 @@ impl CloudProvider {
         Err(format!("{}'s list has over {MAX_PAGES} pages", api.name()))
     }
 
-    /// Lists until it is known whether a launch has a machine, and fails if the last list does. The
-    /// caller's timeout ends the wait if the cloud keeps failing.
+    /// Lists until it is known whether a launch has a machine. Fails if the last list does.
     async fn settle(&self, id: &LaunchId) -> Result<(), String> {
+        let mut failures_in_a_row = 0;
         loop {
             let result = self.refresh().await;
-            if !self.session.inventory.lock().is_in_doubt(id) {
+            failures_in_a_row = if result.is_ok() {
+                0
+            } else {
+                failures_in_a_row + 1
+            };
+            let is_in_doubt = self.session.inventory.lock().is_in_doubt(id);
+            if !is_in_doubt || failures_in_a_row == MAX_FAILED_LISTS {
                 return result;
             }
             sleep(self.list_interval() / SETTLING_SPEED_UP).await;
@@ -218,7 +234,7 @@ impl CloudProvider {
     /// Removes every machine of a launch. If it has failed, returns its last output, and has its host
     /// avoided.
     async fn remove(&self, id: &LaunchId, has_failed: bool) -> Result<String, ProviderError> {
-        let api = self.client.api;
+        let api = self.api;
         if self.client.account.api_key.is_none() {
             // A stop that kept failing would keep the worker's token valid, and so its machine alive.
             tracing::warn!(
@@ -254,7 +270,7 @@ impl CloudProvider {
         let call = CloudCall {
             kind: CallKind::Destroy,
             method: Method::DELETE,
-            path: self.client.api.machine_path(machine_id),
+            path: self.api.machine_path(machine_id),
             body: None,
         };
         let reply = self.client.call(&call, None).await?;

@@ -59,7 +59,7 @@ impl CloudProvider {
         let ranked = match cached {
             Some(ranked) => ranked,
             None => {
-                let offers = self.client.api.search(&self.client, &wanted).await?;
+                let offers = self.api.search(&self.client, &wanted).await?;
                 let now = Instant::now();
                 let mut cache = cache.lock();
                 let ranked = cache.rank(&offers, &wanted, group.price, now);
@@ -67,14 +67,14 @@ impl CloudProvider {
                 ranked
             }
         };
-        ranked.map_err(|why| format!("{} {why}", self.client.api.name()))
+        ranked.map_err(|why| format!("{} {why}", self.api.name()))
     }
 
     pub(super) async fn rent(&self, spec: &LaunchSpec) -> Result<(), ProviderError> {
         let wanted = wanted_by(&spec.group);
         executable::check(&wanted.rental).map_err(ProviderError::Refused)?;
         let api_url = &self.client.account.api_url;
-        let container = boot::container(spec, &wanted.rental, self.client.api, api_url)
+        let container = boot::container(spec, &wanted.rental, self.api, api_url)
             .map_err(ProviderError::Refused)?;
 
         let why = match self.order_best_offer(spec, &container).await? {
@@ -132,7 +132,7 @@ impl CloudProvider {
         spec: &LaunchSpec,
         container: &RentedContainer,
     ) -> Result<OrderResult, ProviderError> {
-        let api = self.client.api;
+        let api = self.api;
         let call = api.create_call(offer, &wanted_by(&spec.group), container);
         let mut guard = DoubtGuard {
             provider: self,

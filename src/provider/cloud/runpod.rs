@@ -13,9 +13,10 @@ use tokio::time::timeout;
 
 use super::{
     api::{
-        CloudApi, CloudCall, CloudOffer, CloudReply, CreateOutcome, MachinePage, RentedContainer,
-        RentedMachine, WantedMachine, checked_price, with_query,
+        CloudApi, CloudOffer, CreateOutcome, MachinePage, RentedContainer, RentedMachine,
+        WantedMachine, checked_price,
     },
+    call::{CloudCall, CloudReply, with_query},
     client::CloudClient,
     pacer::{CallKind, CallLimit},
 };
@@ -86,13 +87,8 @@ impl CloudApi for RunpodApi {
         "RunPod"
     }
 
-    fn limit(&self, _: CallKind) -> CallLimit {
-        // This makes at most 58 calls in a minute and 2,890 in an hour, of the 60 and 3,000 allowed.
-        CallLimit {
-            counts: None,
-            gap: Duration::from_millis(1250),
-            burst: 10,
-        }
+    fn limits(&self) -> fn(CallKind) -> CallLimit {
+        published_limit
     }
 
     fn own_id_and_key_variables(&self) -> (&'static str, &'static str) {
@@ -295,6 +291,15 @@ impl RunpodCatalog {
     }
 }
 
+fn published_limit(_: CallKind) -> CallLimit {
+    // This makes at most 58 calls in a minute and 2,890 in an hour, of the 60 and 3,000 allowed.
+    CallLimit {
+        counts: None,
+        gap: Duration::from_millis(1250),
+        burst: 10,
+    }
+}
+
 fn search_call(wanted: &WantedMachine, tier: &str) -> CloudCall {
     let mut query = vec![
         ("include", "AVAILABILITY".into()),
@@ -328,4 +333,28 @@ fn log_lines(events: &str) -> String {
         Some(format!("{}\n", event["line"].as_str()?))
     });
     lines.collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::provider::cloud::tests::wanted;
+
+    #[test]
+    fn an_offer_is_a_tier_and_a_data_centre_with_stock_at_the_price_of_all_its_gpus() {
+        let gpus = json!([
+            {"id": "NVIDIA L4", "name": "L4", "price": {"secure": 0.1}},
+            {"id": "NVIDIA GeForce RTX 4090", "name": "RTX 4090", "community": false,
+             "price": {"secure": 0.7, "community": 0.3}, "availability": "LOW",
+             "dataCenters": [{"id": "A", "availability": "NONE"}, {"id": "B"}]},
+        ]);
+        let catalog: RunpodCatalog = serde_json::from_value(json!({"gpus": gpus})).unwrap();
+        let [offer] = &catalog.offers(&wanted(), SECURE)[..] else {
+            panic!("one offer fits");
+        };
+        assert_eq!((offer.price, &*offer.host), (1.4, "secure cloud, B"));
+        assert_eq!(catalog.offers(&wanted(), COMMUNITY), []);
+        assert_eq!(catalog.misspelling("rtx_4090"), None);
+        assert!(catalog.misspelling("RTX4090").unwrap().contains("RTX 4090"));
+    }
 }

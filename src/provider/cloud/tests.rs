@@ -3,7 +3,8 @@
 use serde_json::json;
 
 use super::{
-    api::{CloudApi, CloudReply, CreateOutcome, WantedMachine},
+    api::{CloudApi, CreateOutcome, WantedMachine},
+    call::CloudReply,
     runpod::RunpodApi,
     vast::VastApi,
 };

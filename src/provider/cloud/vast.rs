@@ -10,9 +10,10 @@ use tokio::time::sleep;
 
 use super::{
     api::{
-        CloudApi, CloudCall, CloudOffer, CloudReply, CreateOutcome, MachinePage, RentedContainer,
-        RentedMachine, WantedMachine, checked_price, with_query,
+        CloudApi, CloudOffer, CreateOutcome, MachinePage, RentedContainer, RentedMachine,
+        WantedMachine, checked_price,
     },
+    call::{CloudCall, CloudReply, with_query},
     client::CloudClient,
     pacer::{CallKind, CallLimit},
 };
@@ -70,19 +71,8 @@ impl CloudApi for VastApi {
         "Vast"
     }
 
-    fn limit(&self, kind: CallKind) -> CallLimit {
-        // These are Vast's least gaps plus 0.1 s, since calls do not all take equally long to arrive.
-        let milliseconds = match kind {
-            CallKind::Search => 6100,
-            CallKind::Create => 4600,
-            CallKind::Destroy => 3100,
-            CallKind::List | CallKind::Logs => 1100,
-        };
-        CallLimit {
-            counts: Some(kind),
-            gap: Duration::from_millis(milliseconds),
-            burst: 1,
-        }
+    fn limits(&self) -> fn(CallKind) -> CallLimit {
+        published_limit
     }
 
     fn own_id_and_key_variables(&self) -> (&'static str, &'static str) {
@@ -222,6 +212,21 @@ impl VastInstance {
             _ => return ListedState::Running,
         };
         ListedState::Failed(why.into())
+    }
+}
+
+fn published_limit(kind: CallKind) -> CallLimit {
+    // These are Vast's least gaps plus 0.1 s, since calls do not all take equally long to arrive.
+    let milliseconds = match kind {
+        CallKind::Search => 6100,
+        CallKind::Create => 4600,
+        CallKind::Destroy => 3100,
+        CallKind::List | CallKind::Logs => 1100,
+    };
+    CallLimit {
+        counts: Some(kind),
+        gap: Duration::from_millis(milliseconds),
+        burst: 1,
     }
 }
 

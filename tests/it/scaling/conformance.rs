@@ -9,8 +9,17 @@
 
 use super::*;
 
-/// Defines a test that runs one scenario with one provider, and has any further attributes.
+/// Defines a test that runs one scenario with one provider, and has any further attributes. For a
+/// cloud, the test starts a mock.
 macro_rules! provider_test {
+    ($(#[$attribute:meta])* Cloud($cloud:literal), $scenario:ident) => {
+        #[tokio::test]
+        $(#[$attribute])*
+        async fn $scenario() {
+            let cloud = super::MockCloud::start($cloud);
+            super::$scenario(super::Provider::Cloud(cloud.account)).await
+        }
+    };
     ($(#[$attribute:meta])* $provider:ident, $scenario:ident) => {
         #[tokio::test]
         $(#[$attribute])*
@@ -22,16 +31,19 @@ macro_rules! provider_test {
 
 /// Defines the tests of the scenarios that apply to every provider.
 macro_rules! provider_tests {
-    ($(#[$attribute:meta])* $provider:ident) => {
+    ($(#[$attribute:meta])* $provider:ident $(($cloud:literal))?) => {
         provider_test!(
-            $(#[$attribute])* $provider,
+            $(#[$attribute])* $provider $(($cloud))?,
             scales_from_zero_to_two_and_back_with_no_failed_request
         );
         provider_test!(
-            $(#[$attribute])* $provider,
+            $(#[$attribute])* $provider $(($cloud))?,
             a_restart_adopts_what_runs_and_cleans_up_the_rest
         );
-        provider_test!($(#[$attribute])* $provider, a_crash_shows_the_engines_last_output);
+        provider_test!(
+            $(#[$attribute])* $provider $(($cloud))?,
+            a_crash_shows_the_engines_last_output
+        );
     };
 }
 
@@ -65,11 +77,26 @@ mod kubernetes {
     );
 }
 
-async fn scales_from_zero_to_two_and_back_with_no_failed_request(provider: Provider) {
-    let group_toml = format!(
-        "{}\nmax_workers = 2\nslots = 2\nprice = 1.5",
-        provider.group_toml("--startup 3s")
+// A rented machine cannot be a spare either.
+mod vast {
+    provider_tests!(
+        #[ignore = "needs Python with jsonschema, and curl"]
+        Cloud("vast")
     );
+}
+
+mod runpod {
+    provider_tests!(
+        #[ignore = "needs Python with jsonschema, and curl"]
+        Cloud("runpod")
+    );
+}
+
+async fn scales_from_zero_to_two_and_back_with_no_failed_request(provider: Provider) {
+    let mut group_toml = provider.group_toml("--startup 3s") + "\nmax_workers = 2\nslots = 2";
+    if !matches!(provider, Provider::Cloud(_)) {
+        group_toml += "\nprice = 1.5";
+    }
     let pool = ScaledPool::start("idle_after = '3s'", &group_toml).await;
     assert!(pool.is_gone(&pool.group));
     let mut tester = Process::start(&format!(
@@ -81,7 +108,12 @@ async fn scales_from_zero_to_two_and_back_with_no_failed_request(provider: Provi
         completed.len() == 2 && completed.iter().all(|count| *count != 0)
     };
     eventually("two workers have served", both_have_served).await;
-    assert_eq!(pool.gateway.endpoint_status().await["price_per_hour"], 3.0);
+    let true_price = match provider {
+        Provider::Cloud(account) => account.machines().iter().map(|(_, price)| price).sum(),
+        _ => 3.0,
+    };
+    let price = pool.gateway.endpoint_status().await["price_per_hour"].as_f64();
+    assert!((price.unwrap() - true_price).abs() < 1e-6, "{price:?}");
     tester.signal(Signal::SIGINT);
     tester.exit_code().await;
     let stage = first_stage(&tester, "r.json");

@@ -9,6 +9,7 @@ mod bad_providers;
 mod conformance;
 mod faults;
 mod kubernetes;
+mod mock_cloud;
 mod plan;
 mod process;
 mod rollouts;
@@ -24,6 +25,7 @@ use nix::{
     unistd::Pid,
 };
 
+use self::mock_cloud::{MockAccount, MockCloud};
 use crate::support::*;
 
 const USHER: &str = env!("CARGO_BIN_EXE_usher");
@@ -38,6 +40,7 @@ enum Provider {
     Hook,
     Docker,
     Kubernetes,
+    Cloud(MockAccount),
 }
 
 impl Provider {
@@ -60,6 +63,10 @@ impl Provider {
                     .map(hook_toml)
                     .concat();
                 format!("provider = 'hook'\n{hooks}command = ['{USHER}', {engine_arguments}]")
+            }
+            Self::Cloud(account) => {
+                let keys = account.group_toml();
+                format!("{keys}\ncommand = ['{USHER}', {engine_arguments}]")
             }
             Self::Docker => {
                 let image = std::env::var("USHER_TEST_IMAGE")
@@ -91,6 +98,8 @@ struct ScaledPool {
     uses_docker: bool,
     /// Whether checks and clean-up have to look for pods.
     uses_kubernetes: bool,
+    /// The mock cloud at which checks have to look for machines, if there is one.
+    cloud: Option<MockAccount>,
 }
 
 impl ScaledPool {
@@ -125,6 +134,7 @@ impl ScaledPool {
             group,
             uses_docker: group_toml.contains("'docker'"),
             uses_kubernetes: group_toml.contains("'kubernetes'"),
+            cloud: MockAccount::named_in(group_toml),
         }
     }
 
@@ -225,7 +235,7 @@ impl ScaledPool {
             .collect()
     }
 
-    /// Returns whether no process, container, hook machine or pod is left of the launches whose ids
+    /// Returns whether no process, container, machine or pod is left of the launches whose ids
     /// start with `id_prefix`.
     fn is_gone(&self, id_prefix: &str) -> bool {
         let mut machines = std::fs::read_dir(self.path_of("hook-machines"))
@@ -236,7 +246,9 @@ impl ScaledPool {
             machines.any(|machine| machine.file_name().to_str().unwrap().starts_with(id_prefix));
         let has_pod =
             self.uses_kubernetes && !kubernetes::launch_objects("pods", id_prefix).is_empty();
+        let mut rented = self.cloud.into_iter().flat_map(MockAccount::machines);
         self.processes(id_prefix).is_empty()
+            && !rented.any(|(name, _)| name.starts_with(id_prefix))
             && self.containers(id_prefix).is_empty()
             && !has_machine
             && !has_pod

@@ -193,3 +193,70 @@ fn architecture(text: &str) -> Result<Architecture, String> {
 fn orphan_timeout(text: &str) -> Result<Duration, String> {
     values::duration_at_least(text, MIN_ORPHAN_TIMEOUT)
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::config::parse;
+
+    const GROUP: &str = "
+        provider = 'runpod'
+        api_key = 'the-key-of-the-account'
+        gateway_url = 'https://gateway.example'
+        gpu = 'L4'
+        image = 'engine'
+        command = ['vllm']
+        price = 1
+        max_workers = 1
+    ";
+
+    fn group(keys: &str) -> Result<Group, String> {
+        let file = format!("[[endpoints]]\nname = 'e'\n[[endpoints.groups]]\nname = 'g'\n{keys}");
+        let config = parse(file.as_bytes(), &|_, _| None).map_err(|error| error.to_string())?;
+        Ok(config.endpoints[0].scaling.groups[0].clone())
+    }
+
+    #[test]
+    fn a_mistake_is_refused_with_its_fix_and_without_the_key() {
+        let key = "api_key = 'the-key-of-the-account'";
+        let url = "https://gateway.example";
+        for (old, new, fix) in [
+            (key, "", "${RUNPOD_API_KEY}"),
+            ("price = 1", "", "the most to pay"),
+            ("gpu = 'L4'", "gpu = ''", "needs `gpu`"),
+            (url, "http://gateway.example", "without TLS"),
+            (url, "http://127.0.0.1:8080", "over the internet"),
+            ("'vllm'", "'--k=the-key-of-the-account'", "holds api_key"),
+            ("#", "api_url = 'http://cloud.example'", "use an https://"),
+            ("#", "env = { '-p 80:80' = 1 }", "only letters"),
+            ("#", "tls = true", "remove `tls`"),
+            ("#", "cuda = 'new'", "like \"12.8\""),
+        ] {
+            let why = group(&format!("{GROUP}#").replace(old, new)).unwrap_err();
+            assert!(why.contains(fix), "{why}");
+            assert!(!why.contains("the-key-of"), "{why}");
+        }
+    }
+
+    /// The literals are what released gateways have stored. Never update one.
+    #[test]
+    fn only_a_change_to_the_machine_changes_the_revision() {
+        let revision = |keys: &str| group(keys).unwrap().revision(None, true);
+        let stored = "c5e2865c148945c84bc774183ff290ab9452d0bb9c7d542855fd3607ebae8fa7";
+        assert_eq!(revision(GROUP), stored);
+        assert_eq!(revision(&GROUP.replace("the-key", "a-new-key")), stored);
+        let same = "api_url = 'https://api.runpod.io/v2/'\nglibc = '2.39'\norphan_timeout = '1h'";
+        assert_eq!(revision(&format!("{GROUP}{same}")), stored);
+        assert_ne!(revision(&format!("{GROUP}disk = '80GB'")), stored);
+
+        let provider = serde_json::json!(group(GROUP).unwrap().provider);
+        let expected = serde_json::json!({
+            "provider": "runpod",
+            "api_url": "https://api.runpod.io",
+            "key_digest": Secret::from_str("the-key-of-the-account").unwrap().digest().hex(),
+            "call_gap": null,
+            "list_lag": {"secs": 60, "nanos": 0},
+        });
+        assert_eq!(provider, expected);
+    }
+}
