@@ -33,6 +33,11 @@ impl BaseUrl {
         self.0.starts_with(TUNNEL_PREFIX)
     }
 
+    /// Returns the URL for people to read, which for a worker behind a tunnel is just `tunnel`.
+    pub fn or_tunnel(&self) -> &str {
+        if self.is_tunnel() { "tunnel" } else { &self.0 }
+    }
+
     pub fn as_str(&self) -> &str {
         &self.0
     }

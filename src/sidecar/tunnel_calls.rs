@@ -31,7 +31,8 @@ const CALL_TIMEOUT: Duration = Duration::from_secs(10);
 
 /// One of the gateway's polls.
 struct GatewayPoll {
-    /// The answer to the last call. The first poll has none.
+    /// The answer to the last call. It is empty in the first poll, and if the gateway takes no more
+    /// calls.
     answer: Bytes,
     next_call: oneshot::Sender<Vec<u8>>,
 }
@@ -64,6 +65,7 @@ impl TunnelCalls {
         let answer = timeout(CALL_TIMEOUT, self.exchange(call))
             .await
             .map_err(|_| CallError::TimedOut)?
+            .filter(|answer| !answer.is_empty())
             .ok_or_else(|| CallError::Unreachable("the tunnel has closed".into()))?;
         match serde_json::from_slice(&answer).map_err(|_| CallError::Unreadable)? {
             TunnelAnswer::Accepted(response) => Ok(response),

@@ -338,7 +338,7 @@ impl<'a> Uplink<'a> {
         tracing::info!(
             gateway = %self.gateway,
             endpoint = &*settings.endpoint,
-            url = %joined.url,
+            url = %joined.url.or_tunnel(),
             "joined"
         );
         Ok(joined)

@@ -230,11 +230,10 @@ fn gpu_line(workers: &[WorkerStatus]) -> Option<String> {
 
 /// Says how the gateway reaches a worker, such as "tunnel, 300 ms round trip".
 fn location(worker: &WorkerStatus) -> String {
-    let way = match (worker.tunnel, worker.relayed) {
-        (true, _) => "tunnel".into(),
-        (false, true) => format!("{} (relayed)", worker.url),
-        (false, false) => worker.url.to_string(),
-    };
+    let mut way = worker.url.or_tunnel().to_owned();
+    if worker.relayed && !worker.tunnel {
+        way += " (relayed)";
+    }
     match worker.round_trip_ms {
         0 => way,
         milliseconds => format!("{way}, {milliseconds} ms round trip"),

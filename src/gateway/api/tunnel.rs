@@ -38,6 +38,8 @@ use crate::{
 const JOIN_TIMEOUT: Duration = Duration::from_secs(10);
 /// How long the last answer gets to reach a sidecar before its tunnel is given up.
 const LAST_ANSWER_TIMEOUT: Duration = Duration::from_secs(2);
+/// The body of a tunnel's first poll. In a later one, it tells the sidecar to dial again.
+const NO_ANSWER: Bytes = Bytes::new();
 
 pub async fn open(
     State(gateway): State<Arc<Gateway>>,
@@ -72,7 +74,7 @@ async fn admit(
     token: Option<String>,
 ) -> Result<(), CallError> {
     let tunnel = Tunnel::open(TunnelSocket::accepted(connection.stream).await).await?;
-    let call = next_call(&tunnel, Bytes::new(), MAX_JOIN).await?;
+    let call = next_call(&tunnel, NO_ANSWER, MAX_JOIN).await?;
     let joined = decode(&call).and_then(|call: TunnelCall| {
         let TunnelCall::Join(request) = call else {
             return Err(Cause::UnknownWorker.because("a tunnel's first call has to be a join"));
@@ -111,37 +113,39 @@ impl JoinedTunnel {
     /// Keeps the tunnel in use until it breaks or is displaced, or its worker is removed. Replies that
     /// are under way still finish.
     async fn run(self, response: JoinResponse) {
-        let reports = self.answer_reports(encode(Ok(response)));
-        let served = async {
-            if self
-                .listener_closed
-                .run_until_cancelled(reports)
-                .await
-                .is_none()
-            {
-                // The cancelled poll tells the sidecar to dial whichever process has the address
-                // now. This one keeps the tunnel for the requests that are still in its queue.
-                self.wait_until_broken().await;
-            }
-        };
-        self.guard.displaced.run_until_cancelled(served).await;
-    }
-
-    async fn answer_reports(&self, mut answer: Bytes) {
-        let removed = &self.worker.removed;
-        while !removed.is_cancelled() {
-            let polling = next_call(&self.tunnel, answer, MAX_REPORT_BYTES);
-            let call = match removed.run_until_cancelled(polling).await {
-                Some(Ok(call)) => call,
-                Some(Err(error)) => {
+        let displaced = &self.guard.displaced;
+        let last_answer = tokio::select! {
+            ended = self.answer_reports(encode(Ok(response))) => match ended {
+                Ok(last_answer) => last_answer,
+                Err(error) => {
                     let worker = &self.worker.spec.id;
                     return tracing::info!(%worker, "a tunnel has closed: {error}");
                 }
-                None => return,
-            };
-            answer = encode(self.answer_report(&call));
+            },
+            () = self.listener_closed.cancelled() => NO_ANSWER,
+            () = displaced.cancelled() => NO_ANSWER,
+        };
+        send_last_answer(&self.tunnel, last_answer).await;
+        // The sidecar now dials whichever process has the address. One that has handed over keeps
+        // this tunnel for the requests that are still in its queue.
+        tokio::select! {
+            () = self.tunnel.closed() => {}
+            () = self.worker.removed.cancelled() => {}
+            () = displaced.cancelled() => {}
         }
-        send_last_answer(&self.tunnel, answer).await;
+    }
+
+    /// Answers reports until the worker is removed, and returns the answer that is still to be sent.
+    async fn answer_reports(&self, mut answer: Bytes) -> Result<Bytes, CallError> {
+        let removed = &self.worker.removed;
+        while !removed.is_cancelled() {
+            let polling = next_call(&self.tunnel, answer, MAX_REPORT_BYTES);
+            answer = match removed.run_until_cancelled(polling).await {
+                Some(call) => encode(self.answer_report(&call?)),
+                None => NO_ANSWER,
+            };
+        }
+        Ok(answer)
     }
 
     fn answer_report(&self, call: &[u8]) -> Result<ReportResponse, ApiError> {
@@ -149,11 +153,6 @@ impl JoinedTunnel {
             TunnelCall::Report(report) => self.gateway.sidecars.report(&self.worker, report),
             TunnelCall::Join(_) => Err(Cause::Conflict.because("a tunnel takes only one join")),
         }
-    }
-
-    async fn wait_until_broken(&self) {
-        let closed = self.tunnel.closed();
-        self.worker.removed.run_until_cancelled(closed).await;
     }
 }
 

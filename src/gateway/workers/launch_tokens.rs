@@ -114,7 +114,7 @@ impl LaunchTokens {
         tracing::info!(
             endpoint = &*worker.endpoint.name,
             worker = %spec.id,
-            url = %spec.url,
+            url = %spec.url.or_tunnel(),
             price = spec.price,
             "joined"
         );

@@ -147,7 +147,8 @@ async fn check_reachable(worker: &WorkerHandle, listen: SocketAddr) -> Result<()
             listen.port()
         )),
         Err(error) => Err(format!(
-            "the gateway cannot reach {url} ({error}); open that port to it, or {advice}"
+            "the gateway cannot reach {url} ({error}); open that port to it, or {advice}. A \
+             sidecar without --advertise opens a tunnel by itself"
         )),
     }
 }

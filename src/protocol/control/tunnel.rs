@@ -8,6 +8,7 @@
 //! gateway that has the tunnel. An HTTP/2 server cannot make calls, so the gateway fetches them by
 //! long polling. It posts to [`NEXT_CALL_PATH`], and the reply is the next [`TunnelCall`]. The body
 //! of its next post is the [`TunnelAnswer`]. The first call is a join, and all others are reports.
+//! An empty body in place of an answer tells the sidecar to open another tunnel.
 
 use serde::{Deserialize, Serialize};
 
