@@ -3,7 +3,9 @@
 //! It is reqwest with usher's settings: no proxy, no redirects, and optionally a list of the
 //! addresses that host names may resolve to.
 
+mod connections;
 mod error;
+mod moves;
 mod resolver;
 mod response;
 
@@ -15,16 +17,17 @@ use std::{
 
 use anyhow::Context;
 use http::{HeaderMap, Method};
-use reqwest::{RequestBuilder, redirect};
+use reqwest::RequestBuilder;
 use rustls::pki_types::CertificateDer;
 
+use self::connections::{KeptConnections, ReqwestSettings};
 pub use self::{
     error::{CallError, innermost_message, root_cause},
     resolver::Resolver,
     response::{MAX_ERROR_REPLY, fetch_json, read_json, read_limited, require_success},
 };
 use super::tls;
-use crate::{config::AllowList, protocol::AGENT};
+use crate::config::AllowList;
 
 /// How long an idle connection is kept for reuse, for inference requests too. uvicorn and llama.cpp
 /// close theirs after 5 s, and a request that is sent just then would be lost.
@@ -45,7 +48,7 @@ pub fn trust_extra_authorities(pem: &[u8]) -> anyhow::Result<()> {
 /// An HTTP client. Clones share their connections.
 #[derive(Clone)]
 pub struct Client {
-    inner: reqwest::Client,
+    connections: Arc<KeptConnections>,
     /// The TLS settings, which the client for inference requests shares.
     pub tls: Arc<rustls::ClientConfig>,
     /// The name resolver, which the client for inference requests shares.
@@ -79,6 +82,13 @@ pub fn guarded_client(allowed: &AllowList, authority: &[u8]) -> anyhow::Result<C
     Client::new(HeaderMap::new(), Some(authority), resolver)
 }
 
+/// Makes a client that resolves names with `lookup`, and asks it again after every request.
+#[cfg(test)]
+pub fn client_with_lookup(lookup: Box<moves::NameLookup>) -> anyhow::Result<Client> {
+    let watcher = moves::NameWatcher::new(lookup, Duration::ZERO);
+    Client::new(HeaderMap::new(), None, Resolver::new(None, watcher))
+}
+
 impl Client {
     fn new(
         headers: HeaderMap,
@@ -93,32 +103,27 @@ impl Client {
             authorities.extend_from_slice(extra);
         }
         let tls = tls::client_config(authorities).context("cannot set up an HTTP client")?;
-        let inner = reqwest::Client::builder()
-            .user_agent(AGENT)
-            .default_headers(headers)
-            .no_proxy()
-            .redirect(redirect::Policy::none())
-            .connect_timeout(CONNECT_TIMEOUT)
-            .pool_idle_timeout(IDLE_TIMEOUT)
-            .dns_resolver(resolver.clone())
-            .tls_backend_preconfigured(tls.clone())
-            .build()?;
+        let connections = KeptConnections::new(ReqwestSettings {
+            headers,
+            tls: tls.clone(),
+            resolver: resolver.clone(),
+        })?;
         Ok(Self {
-            inner,
+            connections: connections.into(),
             tls: tls.into(),
             resolver,
         })
     }
 
     pub fn request(&self, method: Method, url: String) -> RequestBuilder {
-        self.inner.request(method, url)
+        self.connections.client_for(&url).request(method, url)
     }
 
     pub fn get(&self, url: String) -> RequestBuilder {
-        self.inner.get(url)
+        self.request(Method::GET, url)
     }
 
     pub fn post(&self, url: String) -> RequestBuilder {
-        self.inner.post(url)
+        self.request(Method::POST, url)
     }
 }

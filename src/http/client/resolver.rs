@@ -1,10 +1,11 @@
 //! Looks up host names, and leaves out the addresses that usher may not connect to.
 
-use std::{io, net::SocketAddr, vec};
+use std::{io, net::SocketAddr, sync::Arc, time::Instant, vec};
 
 use futures_util::future::BoxFuture;
 use reqwest::dns::{Addrs, Name, Resolve, Resolving};
 
+use super::moves::NameWatcher;
 use crate::config::AllowList;
 
 /// The system's name resolver, with an optional filter on its answers.
@@ -12,25 +13,36 @@ use crate::config::AllowList;
 pub struct Resolver {
     /// The addresses that a name may resolve to. `None` allows every address.
     allowed: Option<AllowList>,
+    watcher: Arc<NameWatcher>,
 }
 
 impl Resolver {
     pub(super) fn unrestricted() -> Self {
-        Self { allowed: None }
+        Self::new(None, NameWatcher::of_system())
     }
 
     pub fn restricted_to(allowed: AllowList) -> Self {
-        Self {
-            allowed: Some(allowed),
-        }
+        Self::new(Some(allowed), NameWatcher::of_system())
+    }
+
+    pub(super) fn new(allowed: Option<AllowList>, watcher: NameWatcher) -> Self {
+        let watcher = Arc::new(watcher);
+        Self { allowed, watcher }
+    }
+
+    /// Returns when the host name in `url` last moved to another address. Connections to it from
+    /// before that time must not be used again.
+    pub fn last_move(&self, url: &str) -> Option<Instant> {
+        self.watcher.last_move(url)
     }
 
     /// Returns the allowed addresses of the host `name`, with port 0.
     pub fn lookup(&self, name: &str) -> BoxFuture<'static, io::Result<vec::IntoIter<SocketAddr>>> {
         let name = name.to_owned();
-        let allowed = self.allowed.clone();
+        let Self { allowed, watcher } = self.clone();
         Box::pin(async move {
-            let mut addresses = tokio::net::lookup_host((name, 0)).await?.collect();
+            let ips = watcher.resolve(name).await?.into_iter();
+            let mut addresses = ips.map(|ip| SocketAddr::new(ip, 0)).collect();
             if let Some(allowed) = allowed {
                 addresses = keep_allowed(addresses, &allowed).map_err(io::Error::other)?;
             }

@@ -32,7 +32,7 @@ type BoxError = Box<dyn Error + Send + Sync>;
 /// Opens connections to servers.
 pub struct Dialer {
     tls: Arc<ClientConfig>,
-    resolver: Resolver,
+    pub(super) resolver: Resolver,
 }
 
 impl Dialer {

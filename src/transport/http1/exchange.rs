@@ -12,6 +12,7 @@ use std::{
     pin::Pin,
     sync::Arc,
     task::{Context, Poll, ready},
+    time::Instant,
 };
 
 use bytes::{Buf, Bytes};
@@ -52,6 +53,8 @@ pub struct Http1Exchange {
 pub struct Reuse {
     pub idle: Arc<IdleConnections>,
     pub server: BaseUrl,
+    /// When the connection began to be opened, which is before its address was looked up.
+    pub opened_at: Instant,
 }
 
 /// The result of one read from the socket.
@@ -168,10 +171,14 @@ impl Http1Exchange {
             return;
         };
         let is_clean = self.unsent.is_none() && self.unread.is_empty();
-        if let Some(Reuse { idle, server }) = self.reuse.take()
+        if let Some(Reuse {
+            idle,
+            server,
+            opened_at,
+        }) = self.reuse.take()
             && is_clean
         {
-            idle.keep(server, socket);
+            idle.keep(server, socket, opened_at);
         }
     }
 }

@@ -25,6 +25,7 @@ pub struct IdleConnections {
 
 struct IdleConnection {
     socket: Socket,
+    opened_at: Instant,
     idle_since: Instant,
 }
 
@@ -54,18 +55,21 @@ impl Default for IdleConnections {
 }
 
 impl IdleConnections {
-    /// Takes the newest usable connection to `server`. Taking the newest lets any surplus expire.
-    pub fn take(&self, server: &BaseUrl) -> Option<Socket> {
+    /// Takes the newest usable connection to `server`, and tells when it was opened. Taking the
+    /// newest lets any surplus expire. Those from before `moved_at`, when the server's name moved to
+    /// another address, are closed.
+    pub fn take(&self, server: &BaseUrl, moved_at: Option<Instant>) -> Option<(Socket, Instant)> {
         loop {
             let mut connection = self.by_server.get_mut(server)?.pop()?;
-            if !connection.has_expired() && connection.is_silent() {
-                return Some(connection.socket);
+            let is_current = moved_at.is_none_or(|moved_at| connection.opened_at > moved_at);
+            if is_current && !connection.has_expired() && connection.is_silent() {
+                return Some((connection.socket, connection.opened_at));
             }
         }
     }
 
     /// Keeps `socket` for reuse, or closes it if `server` has too many idle connections.
-    pub fn keep(self: &Arc<Self>, server: BaseUrl, socket: Socket) {
+    pub fn keep(self: &Arc<Self>, server: BaseUrl, socket: Socket, opened_at: Instant) {
         self.start_cleanup.call_once(|| {
             tokio::spawn(close_expired(Arc::downgrade(self)));
         });
@@ -73,6 +77,7 @@ impl IdleConnections {
         if connections.len() < MAX_IDLE_PER_SERVER {
             connections.push(IdleConnection {
                 socket,
+                opened_at,
                 idle_since: Instant::now(),
             });
         }

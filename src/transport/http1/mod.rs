@@ -80,19 +80,24 @@ impl Http1Client {
         let may_reuse = headers
             .get(CONNECTION)
             .is_none_or(|value| !value.as_bytes().eq_ignore_ascii_case(b"close"));
-        let reuse = || {
+        let reuse = |opened_at| {
             may_reuse.then(|| Reuse {
                 idle: self.idle.clone(),
                 server: server.clone(),
+                opened_at,
             })
         };
         yield_to_ready_tasks().await;
-        let mut kept = may_reuse.then(|| self.idle.take(server)).flatten();
+        let moved_at = self.dialer.resolver.last_move(server.as_str());
+        let mut kept = may_reuse
+            .then(|| self.idle.take(server, moved_at))
+            .flatten();
         let mut is_resend = false;
         loop {
             let is_kept = kept.is_some();
+            let opened_at = kept.as_ref().map_or_else(Instant::now, |(_, at)| *at);
             let socket = match kept.take() {
-                Some(socket) => socket,
+                Some((socket, _)) => socket,
                 // The future is boxed so that requests on idle connections need no room for a
                 // handshake.
                 None => match Box::pin(self.dialer.dial(server)).await {
@@ -102,7 +107,7 @@ impl Http1Client {
                 },
             };
             let sent_at = Instant::now();
-            let mut exchange = Http1Exchange::new(request.clone(), socket, reuse());
+            let mut exchange = Http1Exchange::new(request.clone(), socket, reuse(opened_at));
             let error = match exchange.read_head().await {
                 Ok((status, headers)) => return Ok((status, headers, exchange)),
                 Err(error) => error,

@@ -10,7 +10,11 @@ use super::{
     codec::{Body, Malformed, take_head},
     *,
 };
-use crate::{http::client::client, testing::seeded, transport::Connector};
+use crate::{
+    http::client::{client, client_with_lookup},
+    testing::seeded,
+    transport::Connector,
+};
 
 /// The head of a reply with a chunked body.
 const CHUNKED: &str = "HTTP/1.1 200 OK\r\nTransfer-Encoding: chunked\r\n\r\n";
@@ -248,7 +252,40 @@ async fn closed_idle_connections_are_never_reused_however_many_there_are() {
             .unwrap();
         drop(listener.accept().await.unwrap());
         socket.readable().await.unwrap();
-        idle.keep(url.clone(), Socket::Left(socket));
+        idle.keep(url.clone(), Socket::Left(socket), Instant::now());
     }
-    assert!(idle.take(&url).is_none());
+    assert!(idle.take(&url, None).is_none());
+}
+
+/// Both addresses go on answering, as when the old machine is still up.
+#[cfg(target_os = "linux")]
+#[tokio::test]
+async fn requests_and_probes_follow_a_name_to_its_new_address() {
+    let (old, url) = listen().await;
+    let port = url.port().unwrap();
+    let new = TcpListener::bind(("127.0.0.2", port)).await.unwrap();
+    let [old_ip, new_ip] = [&old, &new].map(|listener| listener.local_addr().unwrap().ip());
+    for (listener, name) in [(old, "old"), (new, "new")] {
+        let routes = axum::Router::new().fallback(async move |_: Bytes| name);
+        tokio::spawn(axum::serve(listener, routes).into_future());
+    }
+    let (set_address, address) = tokio::sync::watch::channel(old_ip);
+    let client = client_with_lookup(Box::new(move |_| {
+        Box::pin(std::future::ready(Ok(vec![*address.borrow()])))
+    }));
+    let connector = Connector::new(client.unwrap());
+    let url: BaseUrl = format!("gpu.invalid:{port}").parse().unwrap();
+    let request_and_probe = async || {
+        let reply = post_and_read(&connector, &url).await.unwrap().unwrap();
+        let probe = connector.client().get(url.join("/")).send().await.unwrap();
+        [reply, probe.bytes().await.unwrap()]
+    };
+
+    for _ in 0..3 {
+        assert_eq!(request_and_probe().await, ["old"; 2]);
+    }
+    set_address.send(new_ip).unwrap();
+    let follow = async { while request_and_probe().await != ["new"; 2] {} };
+    let followed = tokio::time::timeout(Duration::from_secs(30), follow).await;
+    assert!(followed.is_ok(), "a connection stays at the old address");
 }
