@@ -38,8 +38,9 @@ from typing import Any
 MACHINES = Path(os.environ.get("HOOK_DIR", "hook-machines"))
 # The cloud has room for this many machines, whether they run or not.
 CAPACITY = int(os.environ.get("HOOK_CAPACITY", "8"))
-# usher gets this much of the end of a stopped worker's log.
-OUTPUT_CHARACTERS = 4000
+# usher gets this much of the end of a stopped worker's log. The cause of a failure may
+# lie thousands of lines above the last one.
+OUTPUT_CHARACTERS = 1_000_000
 
 Json = dict[str, Any]
 

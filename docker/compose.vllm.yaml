@@ -28,7 +28,7 @@ services:
 
   # vLLM publishes no port, because only the sidecar checks that a request is authorised.
   vllm:
-    image: ${VLLM_IMAGE:-vllm/vllm-openai:latest}
+    image: ${VLLM_IMAGE:-vllm/vllm-openai:v0.36.0}
     entrypoint: vllm serve
     command: ${MODEL:-Qwen/Qwen3-0.6B} --host 0.0.0.0 --port 8000 --max-num-seqs ${SLOTS:-64}
     environment: [HF_TOKEN]

@@ -3,9 +3,11 @@
     kubelet.py API_URL FOLDER USHER
 
 FOLDER has the cluster's certificates and its admin token. A container of the image
-`usher` runs the binary USHER as a local process, and no other image can be pulled. In
-place of a network of its own, each pod gets a loopback address, which replaces 0.0.0.0
-and 127.0.0.1 in its containers' arguments.
+`usher` runs the binary USHER as a local process, and no other image can be pulled.
+Pulls of `usher:flaky` fail for as long as FOLDER has the file `registry-down`. In place
+of a network of its own, each pod gets a loopback address, which replaces 0.0.0.0 and
+127.0.0.1 in its containers' arguments. A pod with the label `ipv6` is told that its
+address is ::1.
 """
 
 import base64
@@ -83,6 +85,7 @@ class Pod:
         self.path = f"{self.namespace_path}/pods/{self.name}"
         self.containers = pod["spec"]["containers"]
         self.ip = ip
+        self.is_ipv6 = "ipv6" in pod["metadata"].get("labels", {})
         # The processes, by the name of their container.
         self.processes: dict[str, subprocess.Popen[bytes]] = {}
         self.reported_status: Json | None = None
@@ -143,7 +146,10 @@ class Pod:
         name = container["name"]
         image = container["image"]
         if image.split(":")[0] != "usher":
-            return waiting("ImagePullBackOff", f'Back-off pulling image "{image}"')
+            message = f'Back-off pulling image "{image}": ErrImagePull: not found'
+            return waiting("ImagePullBackOff", message)
+        if image == "usher:flaky" and (FOLDER / "registry-down").exists():
+            return waiting("ErrImagePull", "failed to copy: unexpected EOF")
         if name not in self.processes:
             try:
                 self.processes[name] = self.start_container(container)
@@ -183,7 +189,7 @@ class Pod:
         """Returns a variable's value, or raises LookupError for a missing secret."""
         match variable.get("valueFrom"):
             case {"fieldRef": {"fieldPath": "status.podIP"}}:
-                return self.ip
+                return "::1" if self.is_ipv6 else self.ip
             case {"secretKeyRef": {"name": name, "key": key}}:
                 secret = call_api("GET", f"{self.namespace_path}/secrets/{name}")
                 if secret is None:

@@ -37,13 +37,14 @@ spec:
           image: usher
           args: [serve, --config, /etc/usher/usher.toml]
           env:
-            - name: POD_IP
+            # If this is an IPv6 address, the gateway listens on [::] in place of 0.0.0.0.
+            - name: USHER_POD_IP
               valueFrom:
                 fieldRef: {fieldPath: status.podIP}
             # Workers join through the Service. They are then told each gateway's own address, and
             # report their load to all of them.
             - name: USHER_ADVERTISE
-              value: http://$(POD_IP):8080
+              value: http://$(USHER_POD_IP):8080
             - name: USHER_STATE
               valueFrom:
                 secretKeyRef: {name: usher, key: state}

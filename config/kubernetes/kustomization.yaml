@@ -7,6 +7,7 @@ resources:
   - rbac.yaml
   - config.yaml
   - gateway.yaml
+  - owner.yaml
   - worker.yaml
 images:
   # Build docker/Dockerfile, push the image, and name it here. Gateways and sidecars both use it.

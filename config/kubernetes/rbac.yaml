@@ -15,7 +15,7 @@ rules:
   - apiGroups: [""]
     resources: [pods]
     verbs: [create, delete, list]
-  # To read the workers' PodTemplate, and a failed engine's last output.
+  # To read the workers' PodTemplate and their owner, and a failed engine's last output.
   - apiGroups: [""]
     resources: [podtemplates, pods/log]
     verbs: [get]

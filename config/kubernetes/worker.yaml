@@ -16,10 +16,10 @@ template:
       - {key: nvidia.com/gpu, operator: Exists, effect: NoSchedule}
     containers:
       - name: engine
-        # Pin a release, so that all workers run the same one.
-        image: vllm/vllm-openai:latest
+        # With a fixed release, all workers run the same one.
+        image: vllm/vllm-openai:v0.36.0
         # The engine listens on loopback, so that only the sidecar in the same pod can reach it.
-        args: [--model, Qwen/Qwen3-8B, --host, 127.0.0.1, --port, "8000"]
+        args: [Qwen/Qwen3-8B, --host, 127.0.0.1, --port, "8000"]
         env:
           - name: HF_TOKEN
             valueFrom:

@@ -27,6 +27,7 @@ mod keys;
 mod load;
 mod output_file;
 mod plan;
+mod pod_address;
 mod rollout;
 mod secret_parser;
 mod serve;

@@ -6,16 +6,20 @@ use std::{net::SocketAddr, process::ExitCode, sync::Arc, time::Duration};
 use anyhow::Context;
 use tokio_util::sync::CancellationToken;
 
-use super::{secret_parser::secret_parser, tls::CertificateArgs};
+use super::{
+    pod_address::{advertised_url_parser, listen_address},
+    secret_parser::secret_parser,
+    tls::CertificateArgs,
+};
 use crate::{
     config::{ConnectionLimits, CorsOrigin, EngineSettings, values},
-    http::server::free_port,
     protocol::{
         backend::{Backend, StreamText, parse_worker_backend},
         base_url::BaseUrl,
         ids::{LaunchId, WorkerId},
         secret::Secret,
     },
+    provider::PortClaim,
     sidecar::{self, CertificateSource, EngineCommand, SidecarSettings},
 };
 
@@ -61,7 +65,7 @@ pub struct Args {
     listen: SocketAddr,
     /// The URL at which clients and the gateway reach this sidecar [default: the address that the
     /// gateway sees]
-    #[arg(long, value_name = "URL", value_parser = secret_parser::<BaseUrl>())]
+    #[arg(long, value_name = "URL", value_parser = advertised_url_parser())]
     advertise: Option<BaseUrl>,
     /// Serve TLS, with a certificate from the gateway's own certificate authority
     #[arg(long, conflicts_with = "tls_cert")]
@@ -190,17 +194,28 @@ pub async fn run(mut args: Args, stop: CancellationToken) -> anyhow::Result<Exit
         // own session. That fails only if the process already leads a process group.
         let _ = nix::unistd::setsid();
     }
-    if args.engine.port() == Some(0) && !args.command.is_empty() {
-        args.engine = args
-            .engine
-            .with_port(free_port()?)
-            .context("--engine cannot take a port")?;
-    }
+    let _port_claim = args.claim_engine_port()?;
     sidecar::run(args.into_settings()?, stop).await?;
     Ok(ExitCode::SUCCESS)
 }
 
 impl Args {
+    /// Claims the port of an engine that this sidecar starts, and chooses one in place of port 0.
+    ///
+    /// A launched worker fails if another has its fixed port, since it would otherwise take that
+    /// worker's engine for its own.
+    fn claim_engine_port(&mut self) -> anyhow::Result<Option<PortClaim>> {
+        let claim = match self.engine.port() {
+            _ if self.command.is_empty() => return Ok(None),
+            Some(0) => PortClaim::for_supervised_engine()?,
+            Some(port) if self.launch.is_some() => PortClaim::fixed(port)?,
+            _ => return Ok(None),
+        };
+        let engine = self.engine.with_port(claim.port);
+        self.engine = engine.context("--engine cannot take a port")?;
+        Ok(Some(claim))
+    }
+
     /// Returns how long the sidecar may go on after a second signal. A launched one that somebody
     /// has stopped gets that signal from its provider, perhaps before its last usage is billed.
     pub fn grace_after_second_signal(&self) -> Duration {
@@ -250,7 +265,7 @@ impl Args {
             tunnel: self.tunnel,
             https_only: self.https_only,
             exit_without_gateway: self.exit_without_gateway,
-            listen: self.listen,
+            listen: listen_address(self.listen),
             advertise: self.advertise,
             relay: self.relay,
             price: self.price,

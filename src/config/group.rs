@@ -204,3 +204,12 @@ pub struct WorkerTemplate {
     #[serde(skip_serializing_if = "Option::is_none")]
     pub rental: Option<RentalSettings>,
 }
+
+impl WorkerTemplate {
+    /// Returns the texts that are meant for the engine: its command, its variables and its key.
+    pub fn texts_for_engine(&self) -> Vec<&str> {
+        let texts = self.command.iter().chain(self.env.values());
+        let key = self.engine_key.as_ref().map(Secret::expose);
+        texts.map(String::as_str).chain(key).collect()
+    }
+}

@@ -17,12 +17,19 @@ mod kubernetes;
 mod origin;
 mod revision;
 mod scaling;
+mod secret_variables;
 mod source;
 mod split;
 pub mod values;
 mod warnings;
 
-use std::{collections::BTreeMap, net::SocketAddr, path::PathBuf, sync::Arc, time::Duration};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    net::SocketAddr,
+    path::PathBuf,
+    sync::Arc,
+    time::Duration,
+};
 
 pub use self::{
     allow_list::AllowList,
@@ -32,7 +39,7 @@ pub use self::{
     engine::EngineSettings,
     fallback::Fallback,
     file::parse,
-    group::{Group, Hooks, ProviderConfig},
+    group::{Group, Hooks, ProviderConfig, WorkerTemplate},
     kubernetes::{DiscoveryConfig, KubernetesTarget},
     origin::CorsOrigin,
     scaling::{PricedFallback, ScalingConfig},
@@ -92,6 +99,10 @@ pub struct Config {
     /// The teams. A stored key may name a team that is no longer among them.
     pub teams: Vec<TeamConfig>,
     pub endpoints: Vec<EndpointConfig>,
+    /// The environment variables from which the file took usher's own secrets.
+    pub secret_variables: BTreeSet<String>,
+    /// Whether the gateway's environment, which local workers inherit, sets `CUDA_DEVICE_ORDER`.
+    pub has_cuda_device_order: bool,
 }
 
 /// The memory for all bodies at a gateway or a sidecar, unless other limits need more.
@@ -130,6 +141,8 @@ impl Default for Config {
             keys: Vec::new(),
             teams: Vec::new(),
             endpoints: Vec::new(),
+            secret_variables: BTreeSet::new(),
+            has_cuda_device_order: false,
         }
     }
 }

@@ -3,11 +3,12 @@
 //!
 //! The messages made here never quote a line or a value, since either may hold a secret.
 
-use std::{borrow::Cow, ops::Range};
+use std::{borrow::Cow, collections::BTreeSet, ops::Range};
 
 use serde::de::DeserializeOwned;
 use toml::de::{DeTable, DeValue, Deserializer};
 
+use super::secret_variables::is_secret_variable;
 use crate::text::{excerpt, suggest};
 
 /// Looks up an environment variable by name. The second argument says whether the file can do
@@ -63,14 +64,22 @@ pub fn decode(bytes: &[u8]) -> String {
     text.replace("\r\n", "\n").replace('\r', "\n")
 }
 
-/// Parses TOML, expands the variables in its strings, and deserializes the result.
-pub fn read<T: DeserializeOwned>(text: &str, env: EnvLookup) -> Result<T, Problem> {
+/// Parses TOML, expands the variables in its strings, and deserializes the result. Also returns the
+/// names of the variables from which it took usher's own secrets.
+pub fn read<T: DeserializeOwned>(
+    text: &str,
+    env: EnvLookup,
+) -> Result<(T, BTreeSet<String>), Problem> {
     let mut table = DeTable::parse(text).map_err(|error| syntax_problem(text, &error))?;
-    for (_, value) in table.get_mut().iter_mut() {
-        expand_variables(value, env)?;
-    }
-    T::deserialize(Deserializer::from(table))
-        .map_err(|error| Problem::at(error.span().unwrap_or_default(), reword(error.message())))
+    let mut expander = VariableExpander {
+        env,
+        path: Vec::new(),
+        secret_variables: BTreeSet::new(),
+    };
+    expander.expand_table(table.get_mut())?;
+    let file = T::deserialize(Deserializer::from(table))
+        .map_err(|error| Problem::at(error.span().unwrap_or_default(), reword(error.message())))?;
+    Ok((file, expander.secret_variables))
 }
 
 /// Describes a TOML syntax error, with a hint for mistakes that come from pasting text.
@@ -123,31 +132,50 @@ fn reword(message: &str) -> String {
     message.into()
 }
 
-/// Expands the variables in every string of `value`, however deeply nested.
-fn expand_variables(value: &mut toml::Spanned<DeValue>, env: EnvLookup) -> Result<(), Problem> {
-    let span = value.span();
-    match value.get_mut() {
-        DeValue::String(text) => {
-            *text = Cow::Owned(expand(text, env).map_err(|why| Problem::at(span, why))?)
-        }
-        DeValue::Array(items) => {
-            for item in items.iter_mut() {
-                expand_variables(item, env)?;
-            }
-        }
-        DeValue::Table(table) => {
-            for (_, item) in table.iter_mut() {
-                expand_variables(item, env)?;
-            }
-        }
-        _ => {}
-    }
-    Ok(())
+/// Expands the variables in every string of a file, however deeply nested.
+struct VariableExpander<'a> {
+    env: EnvLookup<'a>,
+    /// The keys that lead to the value that is being expanded.
+    path: Vec<String>,
+    secret_variables: BTreeSet<String>,
 }
 
-/// Replaces `${NAME}` and `${NAME:-default}`. An empty variable counts as unset, and `$${` stands
-/// for a literal `${`.
-fn expand(mut text: &str, env: EnvLookup) -> Result<String, String> {
+impl VariableExpander<'_> {
+    fn expand_table(&mut self, table: &mut DeTable) -> Result<(), Problem> {
+        for (key, value) in table.iter_mut() {
+            self.path.push(key.get_ref().to_string());
+            self.expand_value(value)?;
+            self.path.pop();
+        }
+        Ok(())
+    }
+
+    fn expand_value(&mut self, value: &mut toml::Spanned<DeValue>) -> Result<(), Problem> {
+        let span = value.span();
+        match value.get_mut() {
+            DeValue::String(text) => {
+                let (expanded, mut names) =
+                    expand(text, self.env).map_err(|why| Problem::at(span, why))?;
+                names.retain(|name| is_secret_variable(name, &self.path, &expanded));
+                self.secret_variables.extend(names);
+                *text = Cow::Owned(expanded);
+            }
+            DeValue::Array(items) => {
+                for item in items.iter_mut() {
+                    self.expand_value(item)?;
+                }
+            }
+            DeValue::Table(table) => self.expand_table(table)?,
+            _ => {}
+        }
+        Ok(())
+    }
+}
+
+/// Replaces `${NAME}` and `${NAME:-default}`, and also returns those names. An empty variable counts
+/// as unset, and `$${` stands for a literal `${`.
+fn expand(mut text: &str, env: EnvLookup) -> Result<(String, Vec<String>), String> {
+    let mut names = Vec::new();
     let mut expanded = String::new();
     while let Some((before, after)) = text.split_once("${") {
         if let Some(before) = before.strip_suffix('$') {
@@ -170,8 +198,9 @@ fn expand(mut text: &str, env: EnvLookup) -> Result<String, String> {
         let value = value.ok_or_else(|| {
             format!("the environment variable {name} is not set; export it first")
         })?;
+        names.push(name.into());
         expanded.extend([before, &value]);
         text = after;
     }
-    Ok(expanded + text)
+    Ok((expanded + text, names))
 }

@@ -1,10 +1,17 @@
 //! Warnings about a config that is valid but probably not what its author meant.
 
 use super::{
-    Config, KeyConfig, database::Database, endpoint::EndpointConfig, fallback::Fallback,
-    group::Group, split::Share,
+    Config, KeyConfig,
+    database::Database,
+    endpoint::EndpointConfig,
+    fallback::Fallback,
+    group::{Group, ProviderConfig},
+    split::Share,
 };
 use crate::protocol::{base_url::BaseUrl, budget::Budgets, usage::TokenPrices};
+
+/// The variable that says in which order CUDA numbers a machine's GPUs.
+pub const CUDA_DEVICE_ORDER: &str = "CUDA_DEVICE_ORDER";
 
 impl Config {
     /// Returns a sentence for each setting that is allowed but is probably a mistake.
@@ -122,15 +129,46 @@ impl Config {
                  so all gateways have to be on that one"
             ));
         }
-        let template = &group.template;
-        let command_takes_port = template.command.iter().any(|word| word.contains("{port}"));
-        if template.port.is_none() && !command_takes_port {
-            warnings.push(format!(
-                "group `{name}` has no {{port}} in its command and no `port`, \
-                 so its engine has to listen on 8000"
-            ));
+        warnings.extend(port_warning(group));
+        if !self.has_cuda_device_order {
+            warnings.extend(gpu_order_warning(group));
         }
     }
+}
+
+/// Warns of a local group whose engines are not told their port.
+fn port_warning(group: &Group) -> Option<String> {
+    let template = &group.template;
+    if template.port.is_some() || template.command.iter().any(|word| word.contains("{port}")) {
+        return None;
+    }
+    let mut warning = format!(
+        "group `{}` has no {{port}} in its command and no `port`, \
+         so its engine has to listen on 8000",
+        group.name
+    );
+    if group.max_workers > 1 && template.network.is_none() {
+        warning += ", and only one of its workers can run; add {port}, or set max_workers = 1";
+    }
+    Some(warning)
+}
+
+/// Warns of processes whose `gpus` are numbers in CUDA's own order, which puts the fastest card
+/// first. usher does not set the order itself, since that would move existing workers to other cards.
+/// Docker numbers GPUs as `nvidia-smi` does.
+fn gpu_order_warning(group: &Group) -> Option<String> {
+    let template = &group.template;
+    let mut texts = template.env.keys().chain(&template.command);
+    let sets_order = texts.any(|text| text.contains(CUDA_DEVICE_ORDER));
+    let has_numbers = group.gpus.iter().any(|gpu| gpu.parse::<u32>().is_ok());
+    (group.provider == ProviderConfig::Process && has_numbers && !sets_order).then(|| {
+        format!(
+            "group `{}` lists gpus by number, and on a machine with different cards CUDA numbers \
+             them otherwise than nvidia-smi; put {CUDA_DEVICE_ORDER} = \"PCI_BUS_ID\" in its env, \
+             or list UUIDs",
+            group.name
+        )
+    })
 }
 
 /// Warns of a hosted API whose spend is not recorded, or has no bound. Prices that are written as 0
@@ -179,4 +217,53 @@ fn is_free_by_omission(endpoint: &EndpointConfig) -> bool {
 
 fn counts_dollars(budgets: &Budgets) -> bool {
     budgets.dollars_per_day.is_some() || budgets.dollars_per_month.is_some()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::config::parse;
+
+    /// Returns the warnings about a group with these keys, where only the variable `set` is set.
+    fn group_warnings(keys: &str, set: &str) -> String {
+        let file = format!("[[endpoints]]\nname = 'e'\n[[endpoints.groups]]\nname = 'g'\n{keys}");
+        let env = |name: &str, _| (name == set).then(|| "PCI_BUS_ID".into());
+        parse(file.as_bytes(), &env).unwrap().warnings().join("\n")
+    }
+
+    #[test]
+    fn numbered_gpus_of_processes_need_an_order() {
+        let process = "provider = 'process'\ncommand = ['vllm', '{port}']";
+        let order = "env = { CUDA_DEVICE_ORDER = 'PCI_BUS_ID' }";
+        for (keys, set, warns) in [
+            (format!("{process}\ngpus = [0]"), "", true),
+            (format!("{process}\ngpus = [0]"), CUDA_DEVICE_ORDER, false),
+            (format!("{process}\ngpus = [0]\n{order}"), "", false),
+            (format!("{process}\ngpus = ['GPU-8932f937']"), "", false),
+            (
+                "provider = 'docker'\nimage = 'i'\ngpus = [0]".into(),
+                "",
+                false,
+            ),
+        ] {
+            let warnings = group_warnings(&keys, set);
+            assert_eq!(warnings.contains(CUDA_DEVICE_ORDER), warns, "{keys}");
+        }
+    }
+
+    #[test]
+    fn several_workers_on_one_machine_need_ports_of_their_own() {
+        for (keys, warns) in [
+            ("command = ['vllm']\nmax_workers = 2", true),
+            ("command = ['vllm']\nmax_workers = 1", false),
+            ("command = ['vllm', '{port}']\nmax_workers = 2", false),
+        ] {
+            let warnings = group_warnings(&format!("provider = 'process'\n{keys}"), "");
+            assert_eq!(
+                warnings.contains("only one of its workers"),
+                warns,
+                "{keys}"
+            );
+        }
+    }
 }

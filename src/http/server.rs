@@ -324,9 +324,3 @@ fn refusing_router(limit: usize) -> Router {
     let response = ([(CONNECTION, "close")], error);
     Router::new().fallback(async || response)
 }
-
-/// Finds a loopback port that is free at this moment, for a program that must be told its port.
-pub fn free_port() -> io::Result<u16> {
-    let listener = std::net::TcpListener::bind("127.0.0.1:0")?;
-    Ok(listener.local_addr()?.port())
-}

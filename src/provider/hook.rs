@@ -27,7 +27,7 @@ use tokio::{
 
 use super::{
     LaunchList, ListedState, MAX_OUTPUT_BYTES, Provider, ProviderError, ProviderFuture,
-    command_without_usher_env, launch_spec::LaunchSpec,
+    environment::command_with_named_variables, launch_spec::LaunchSpec,
 };
 use crate::{config::Hooks, protocol::ids::LaunchId};
 
@@ -55,32 +55,35 @@ impl Provider for Hooks {
             "env": spec.supervisor_env(),
         });
         Box::pin(async move {
-            run_action("start", &self.start, input).await?;
+            // The hook may run the engine on this machine, and so pass its environment on.
+            let engine_texts = spec.group.template.texts_for_engine();
+            let stdout = run_hook("start", &self.start, &engine_texts, input).await?;
+            parse_action_reply("start", &stdout)?;
             Ok(())
         })
     }
 
     fn suspend<'a>(&'a self, id: &'a LaunchId) -> ProviderFuture<'a, ()> {
         Box::pin(async move {
-            run_action("suspend", &self.suspend, json!({"id": id})).await?;
+            run_action("suspend", &self.suspend, id).await?;
             Ok(())
         })
     }
 
     fn resume<'a>(&'a self, id: &'a LaunchId) -> ProviderFuture<'a, ()> {
         Box::pin(async move {
-            run_action("resume", &self.resume, json!({"id": id})).await?;
+            run_action("resume", &self.resume, id).await?;
             Ok(())
         })
     }
 
     fn stop<'a>(&'a self, id: &'a LaunchId) -> ProviderFuture<'a, String> {
-        Box::pin(run_action("stop", &self.stop, json!({"id": id})))
+        Box::pin(run_action("stop", &self.stop, id))
     }
 
     fn list(&self) -> ProviderFuture<'_, LaunchList> {
         Box::pin(async move {
-            let stdout = run_hook("list", &self.list, json!({})).await?;
+            let stdout = run_hook("list", &self.list, &[], json!({})).await?;
             parse_list(&stdout)
         })
     }
@@ -116,13 +119,22 @@ fn parse_list(stdout: &[u8]) -> Result<LaunchList, ProviderError> {
     Ok(list)
 }
 
-/// Runs any hook but `list`, and returns the `output` field of its reply, or an empty string.
-async fn run_action(name: &str, command: &[String], input: Value) -> Result<String, ProviderError> {
-    let stdout = run_hook(name, command, input).await?;
+/// Runs a hook that takes only a launch's id, and returns the `output` field of its reply.
+async fn run_action(
+    name: &str,
+    command: &[String],
+    id: &LaunchId,
+) -> Result<String, ProviderError> {
+    let stdout = run_hook(name, command, &[], json!({"id": id})).await?;
+    parse_action_reply(name, &stdout)
+}
+
+/// Parses what any hook but `list` printed, and returns its `output` field, or an empty string.
+fn parse_action_reply(name: &str, stdout: &[u8]) -> Result<String, ProviderError> {
     if stdout.trim_ascii().is_empty() {
         return Ok(String::new());
     }
-    let reply: JsonObject = parse_reply(name, &stdout, "a JSON object, or nothing")?;
+    let reply: JsonObject = parse_reply(name, stdout, "a JSON object, or nothing")?;
     match reply.get("error") {
         None | Some(Value::Null) => {
             let output = reply.get("output").and_then(Value::as_str);
@@ -154,12 +166,20 @@ fn parse_reply<T: DeserializeOwned>(
     })
 }
 
-/// Runs a hook to its end, and returns its standard output if it exits with success.
-async fn run_hook(name: &str, command: &[String], input: Value) -> Result<Vec<u8>, ProviderError> {
+/// Runs a hook to its end, and returns its standard output if it exits with success. Of the
+/// config's secret variables, it inherits those that its own command or `engine_texts` name.
+async fn run_hook(
+    name: &str,
+    command: &[String],
+    engine_texts: &[&str],
+    input: Value,
+) -> Result<Vec<u8>, ProviderError> {
     let Some((program, arguments)) = command.split_first() else {
         return Err(ProviderError::Refused(format!("there is no {name} hook")));
     };
-    let mut child = command_without_usher_env(program)
+    let mut settings: Vec<_> = command.iter().map(String::as_str).collect();
+    settings.extend(engine_texts);
+    let mut child = command_with_named_variables(program, &settings)
         .args(arguments)
         .stdin(Stdio::piped())
         .stdout(Stdio::piped())

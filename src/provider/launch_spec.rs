@@ -6,7 +6,7 @@
 
 use std::{
     collections::BTreeMap,
-    net::{Ipv4Addr, SocketAddr},
+    net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr},
     sync::Arc,
 };
 
@@ -74,6 +74,8 @@ impl LaunchSpec {
     pub fn sidecar_address(&self) -> SocketAddr {
         let ip = match self.gateway.ip() {
             Some(ip) if ip.is_loopback() => ip,
+            // The gateway calls back at the address from which the sidecar has joined.
+            Some(IpAddr::V6(_)) => Ipv6Addr::UNSPECIFIED.into(),
             _ => Ipv4Addr::UNSPECIFIED.into(),
         };
         SocketAddr::new(ip, self.group.template.sidecar_port)

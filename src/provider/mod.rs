@@ -7,8 +7,11 @@
 
 mod cloud;
 mod docker;
+mod engine_port;
 mod environment;
+mod failure_log;
 mod hook;
+mod inner_ports;
 mod kubernetes;
 mod launch_spec;
 mod process;
@@ -24,7 +27,8 @@ use futures_util::future::BoxFuture;
 
 pub use self::{
     cloud::{CloudOffer, CloudSessions, check_rental},
-    environment::command_without_usher_env,
+    engine_port::PortClaim,
+    environment::{command_without_usher_env, withhold_variables},
     kubernetes::PodDiscovery,
     launch_spec::LaunchSpec,
 };
@@ -36,11 +40,16 @@ pub type ProviderFuture<'a, T> = BoxFuture<'a, Result<T, ProviderError>>;
 /// The launches that a provider knows of, each with its state.
 pub type LaunchList = HashMap<LaunchId, ListedState>;
 
-/// About how much is read of each log of a stopped worker, and is kept of a hook's standard
-/// error. It is only shown to explain a failure.
-const MAX_OUTPUT_BYTES: usize = 16 << 10;
-/// How many of its last log lines a container is asked for.
-const LOG_TAIL_LINES: u8 = 20;
+/// About how much is kept of each log of a stopped worker, and of a hook's standard error. The cause
+/// of a crash may be followed by a stack trace for each request that was open.
+const MAX_OUTPUT_BYTES: usize = 1 << 20;
+/// How many of its last log lines a container is asked for. RunPod allows no more.
+const LOG_TAIL_LINES: u16 = 5000;
+/// How much is read of those lines. It is generous, since a limit cuts off the newest ones.
+const MAX_LOG_REPLY_BYTES: usize = 24 << 20;
+/// An engine on several GPUs needs more shared memory than a container's default of 64 MiB. This is
+/// only a limit, and reserves nothing.
+const SHARED_MEMORY_BYTES: u64 = 16 << 30;
 
 /// Starts, suspends and stops workers in one place.
 ///
@@ -84,14 +93,14 @@ pub trait Provider: Send + Sync {
 }
 
 /// Creates the provider that a config describes. `usher_binary` is this program's executable, and
-/// `log_dir` is the folder for the output of workers that run as local processes.
+/// `log_dir` is the folder for the workers' output.
 pub fn from_config(
     config: &ProviderConfig,
     usher_binary: PathBuf,
     log_dir: &Path,
     clouds: &CloudSessions,
 ) -> anyhow::Result<Arc<dyn Provider>> {
-    Ok(match config {
+    let provider: Arc<dyn Provider> = match config {
         ProviderConfig::Process => Arc::new(process::ProcessProvider {
             usher_binary,
             log_dir: log_dir.into(),
@@ -104,5 +113,7 @@ pub fn from_config(
         }
         ProviderConfig::Hook(hooks) => Arc::new(hooks.clone()),
         ProviderConfig::Vast(_) | ProviderConfig::Runpod(_) => Arc::new(clouds.provider(config)?),
-    })
+    };
+    let log_dir = log_dir.into();
+    Ok(Arc::new(failure_log::SavesFailureLog { provider, log_dir }))
 }

@@ -6,9 +6,9 @@
 //! may have died before storing it.
 
 use std::{
-    fs::{self, DirBuilder, File, OpenOptions},
+    fs::{self, File, OpenOptions},
     io::{self, Read, Seek, SeekFrom, Write},
-    os::unix::fs::{DirBuilderExt, MetadataExt},
+    os::unix::fs::MetadataExt,
     path::{Path, PathBuf},
     process::Stdio,
     time::Duration,
@@ -22,7 +22,8 @@ use tokio::time::{Instant, sleep};
 
 use super::{
     LaunchList, ListedState, MAX_OUTPUT_BYTES, Provider, ProviderError, ProviderFuture,
-    command_without_usher_env, launch_spec::LaunchSpec,
+    environment::command_with_named_variables, failure_log::create_log_dir,
+    inner_ports::loopback_variables_of_process, launch_spec::LaunchSpec,
 };
 use crate::protocol::{control::LAUNCH_VARIABLE, ids::LaunchId};
 
@@ -35,8 +36,6 @@ const LIST_INTERVAL: Duration = Duration::from_secs(1);
 const MAX_LOG_BYTES: u64 = 16 << 20;
 /// How much of a log's end is kept when it is trimmed.
 const TRIMMED_LOG_BYTES: u64 = 1 << 20;
-/// The mode with which a missing log folder is created. An engine may print secrets.
-const LOG_DIR_MODE: u32 = 0o700;
 
 /// Starts workers as local processes.
 #[derive(Clone)]
@@ -109,16 +108,16 @@ impl ProcessProvider {
 
     /// Starts a sidecar with its output going to the launch's log, and leaves it running.
     fn spawn_sidecar(&self, spec: &LaunchSpec) -> io::Result<()> {
-        DirBuilder::new()
-            .recursive(true)
-            .mode(LOG_DIR_MODE)
-            .create(&self.log_dir)?;
+        create_log_dir(&self.log_dir)?;
         let log = OpenOptions::new()
             .append(true)
             .create(true)
             .open(self.log_path(&spec.id))?;
-        command_without_usher_env(&self.usher_binary)
+        let template = &spec.group.template;
+        let inherited = std::env::vars_os().map(|(name, _)| name.to_string_lossy().into());
+        command_with_named_variables(&self.usher_binary, &template.texts_for_engine())
             .args(spec.supervisor_arguments())
+            .envs(loopback_variables_of_process(template, inherited))
             .envs(spec.supervisor_env())
             .stdin(Stdio::null())
             .stdout(log.try_clone()?)

@@ -11,11 +11,13 @@ use anyhow::bail;
 use crate::{
     cli::{
         config_file::{DEFAULT_CONFIG_PATH, read_config},
+        pod_address::{advertised_url_parser, listen_address},
         secret_parser::secret_parser,
         tls::CertificateArgs,
     },
     config::{BareWorker, Config, CorsOrigin, Database, EngineSettings, values},
     protocol::{base_url::BaseUrl, secret::Secret},
+    provider::withhold_variables,
 };
 
 /// A heading in `--help`.
@@ -61,7 +63,7 @@ pub struct Args {
         long,
         env = "USHER_ADVERTISE",
         value_name = "URL",
-        value_parser = secret_parser::<BaseUrl>()
+        value_parser = advertised_url_parser()
     )]
     advertise: Option<BaseUrl>,
     /// Threads that serve requests [default: one for each two cores]
@@ -142,16 +144,23 @@ impl Args {
         }
     }
 
-    /// Reads the config file at `path`, and applies the flags to it.
+    /// Reads the config file at `path`, and applies the flags to it. From then on, the programs that
+    /// the gateway starts do not inherit the variables from which the file took its secrets.
     pub fn load_config(&self, path: &Path) -> anyhow::Result<Config> {
-        self.apply_to(read_config(path, self.admin_token.as_ref())?)
+        let mut config = self.apply_to(read_config(path, self.admin_token.as_ref())?)?;
+        // PostgreSQL's client reads this variable if the URL has no password.
+        if matches!(config.database, Database::Postgres(_)) {
+            config.secret_variables.insert("PGPASSWORD".into());
+        }
+        withhold_variables(&config.secret_variables);
+        Ok(config)
     }
 
     /// Returns `config` with the flags applied. A flag replaces the config's value, but `--worker`
     /// and `--cors-origin` add to it.
     pub fn apply_to(&self, mut config: Config) -> anyhow::Result<Config> {
-        config.listen = self.listen.unwrap_or(config.listen);
-        config.admin_listen = self.admin_listen.unwrap_or(config.admin_listen);
+        config.listen = listen_address(self.listen.unwrap_or(config.listen));
+        config.admin_listen = listen_address(self.admin_listen.unwrap_or(config.admin_listen));
         config.admin_token = self
             .admin_token
             .as_ref()

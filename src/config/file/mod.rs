@@ -31,6 +31,7 @@ use super::{
     allow_list::AllowList,
     source::{self, ConfigError, EnvLookup, Problem},
     values,
+    warnings::CUDA_DEVICE_ORDER,
 };
 use crate::protocol::{base_url::BaseUrl, secret::Secret};
 
@@ -38,7 +39,12 @@ use crate::protocol::{base_url::BaseUrl, secret::Secret};
 pub fn parse(bytes: &[u8], env: EnvLookup) -> Result<Config, ConfigError> {
     let text = source::decode(bytes);
     source::read(&text, env)
-        .and_then(|file: File| file.check(env))
+        .and_then(|(file, secret_variables): (File, _)| {
+            Ok(Config {
+                secret_variables,
+                ..file.check(env)?
+            })
+        })
         .map_err(|problem| problem.locate(&text))
 }
 
@@ -166,9 +172,10 @@ impl File {
         read!(limits.workers, positive_usize => config.max_workers);
         config.public_url = read!(self.public_url, BaseUrl::from_str);
 
-        // Otherwise `usher plan`, which makes up values for required variables, would invent a
-        // token.
+        // Otherwise `usher plan`, which makes up values for required variables, would invent
+        // these two.
         let is_optional = true;
+        config.has_cuda_device_order = env(CUDA_DEVICE_ORDER, is_optional).is_some();
         let token_from_env = || env("USHER_ADMIN_TOKEN", is_optional)?.parse().ok();
         let admin_token = read!(self.admin_token, Secret::from_str).or_else(token_from_env);
         config.admin_token = admin_token.map(|token| token.digest());

@@ -13,6 +13,7 @@ mod controller;
 mod gpus;
 mod plan;
 mod redactor;
+mod root_cause;
 mod stored_definition;
 mod version_book;
 

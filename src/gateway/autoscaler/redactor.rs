@@ -3,6 +3,7 @@
 //!
 //! That output goes into the status and the log, and such programs often print their own settings.
 
+use super::root_cause::earlier_errors;
 use crate::{
     config::Group,
     gateway::workers::LAUNCH_TOKEN_PREFIX,
@@ -18,6 +19,10 @@ const MIN_SECRET_LENGTH: usize = 6;
 /// How much of a program's output is kept: enough for an error with a short stack trace.
 const MAX_LINES: usize = 12;
 const MAX_LINE_CHARS: usize = 400;
+/// An engine's error message often ends with the fix, so more of it is kept.
+const MAX_ERROR_LINE_CHARS: usize = 1000;
+/// The line that stands between the earlier errors and the last lines.
+const GAP: &str = "[…]";
 
 /// Replaces the secrets that it knows of in text.
 pub struct OutputRedactor {
@@ -56,20 +61,31 @@ impl OutputRedactor {
 
     /// Returns the text as one short line, with known secrets and launch tokens masked.
     pub fn line(&self, text: &str) -> String {
-        let text = mask_secrets(text.to_owned(), &self.secrets);
-        excerpt(&mask_launch_tokens(&text), MAX_LINE_CHARS)
+        excerpt(&self.mask(text), MAX_LINE_CHARS)
     }
 
-    /// Returns the last lines of a program's output that are not blank, with secrets masked. Each
-    /// line is searched alone, so a secret that spans lines, such as a PEM key, is not found.
+    /// Returns the last lines of a program's output that are not blank, after any earlier ones that
+    /// state an error, with secrets masked. Each line is searched alone, so a secret that spans
+    /// lines, such as a PEM key, is not found.
     pub fn last_lines(&self, output: &str) -> String {
         let lines: Vec<_> = output
             .split(['\n', '\r'])
             .filter(|line| !line.trim().is_empty())
             .collect();
-        let last = &lines[lines.len().saturating_sub(MAX_LINES)..];
-        let redacted: Vec<_> = last.iter().map(|line| self.line(line)).collect();
-        redacted.join("\n")
+        let (earlier, last) = lines.split_at(lines.len().saturating_sub(MAX_LINES));
+        let mut shown: Vec<_> = earlier_errors(earlier, last)
+            .into_iter()
+            .map(|line| excerpt(&self.mask(line), MAX_ERROR_LINE_CHARS))
+            .collect();
+        if !shown.is_empty() {
+            shown.push(GAP.into());
+        }
+        shown.extend(last.iter().map(|line| self.line(line)));
+        shown.join("\n")
+    }
+
+    fn mask(&self, text: &str) -> String {
+        mask_launch_tokens(&mask_secrets(text.to_owned(), &self.secrets))
     }
 }
 
@@ -127,6 +143,31 @@ mod tests {
         assert_eq!(
             redactor.last_lines(output),
             "[secret] [secret] llama-3\n[secret] /models [secret] '[secret]' "
+        );
+    }
+
+    #[test]
+    fn the_root_cause_of_a_real_vllm_failure_is_shown_once_with_its_fix() {
+        let log = include_str!("../../../tests/captures/vllm/failed-start.log");
+        let shown = OutputRedactor::new(&[], std::iter::empty()).last_lines(log);
+        let lines: Vec<_> = shown.lines().collect();
+        assert!(
+            lines[0].contains("ValueError: To serve at least one request"),
+            "{shown}"
+        );
+        assert!(lines[0].contains("Decreasing `max_model_len`"), "{shown}");
+        assert_eq!((lines[1], lines.len()), (GAP, 2 + MAX_LINES));
+    }
+
+    #[test]
+    fn a_secret_in_an_earlier_error_is_hidden() {
+        let environment = [("HF_TOKEN".into(), "hunter1".into())];
+        let redactor = OutputRedactor::new(&[], environment.into_iter());
+        let log = format!("OSError: bad token hunter1\n{}", "trace\n".repeat(100));
+        assert!(
+            redactor
+                .last_lines(&log)
+                .starts_with("OSError: bad token [secret]\n")
         );
     }
 }

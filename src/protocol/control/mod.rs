@@ -64,6 +64,8 @@ pub const BENCHMARK: &str = "(benchmark)";
 /// launch's id as its value. `provider::process` looks for it, to find the engine even after the
 /// sidecar has been killed.
 pub const LAUNCH_VARIABLE: &str = "USHER_LAUNCH";
+/// The environment variable in which a sidecar or a gateway in Kubernetes gets its pod's address.
+pub const POD_IP_VARIABLE: &str = "USHER_POD_IP";
 
 /// Returns the shortest time between two reports. Changes within that time share one report.
 ///

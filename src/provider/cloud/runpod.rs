@@ -3,7 +3,7 @@
 //! RunPod names no single hosts. It offers a type of GPU in two *tiers*, its own secure data centres
 //! and the community's machines, each at one price. So an offer here is a tier and a data centre.
 
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use futures_util::future::BoxFuture;
 use http::{Method, StatusCode};
@@ -21,7 +21,7 @@ use super::{
     pacer::{CallKind, CallLimit},
 };
 use crate::{
-    provider::{LOG_TAIL_LINES, MAX_OUTPUT_BYTES},
+    provider::{LOG_TAIL_LINES, MAX_LOG_REPLY_BYTES},
     scaling::ListedState,
     text::suggest,
 };
@@ -31,8 +31,8 @@ const SECURE: &str = "SECURE";
 const COMMUNITY: &str = "COMMUNITY";
 /// The stream of a pod's log stays open, so it is taken to be complete after this much silence.
 const LOG_SILENCE: Duration = Duration::from_secs(1);
-/// A pod that keeps printing is never silent, so only this many pieces of its log are read.
-const MAX_LOG_CHUNKS: u32 = 2 * LOG_TAIL_LINES as u32;
+/// A pod that keeps printing is never silent, so its log is read for no longer than this.
+const MAX_LOG_TIME: Duration = Duration::from_secs(3);
 
 pub(super) struct RunpodApi;
 
@@ -225,9 +225,12 @@ impl CloudApi for RunpodApi {
         Box::pin(async move {
             let mut response = client.send(&get(CallKind::Logs, path), None).await.ok()?;
             let mut events = Vec::new();
-            for _ in 0..MAX_LOG_CHUNKS {
+            let started = Instant::now();
+            while started.elapsed() < MAX_LOG_TIME {
                 match timeout(LOG_SILENCE, response.chunk()).await {
-                    Ok(Ok(Some(chunk))) if events.len() < MAX_OUTPUT_BYTES => events.extend(chunk),
+                    Ok(Ok(Some(chunk))) if events.len() < MAX_LOG_REPLY_BYTES => {
+                        events.extend(chunk)
+                    }
                     _ => break,
                 }
             }

@@ -20,7 +20,7 @@ use super::{
 use crate::{
     config::Architecture,
     http::client::read_limited,
-    provider::{LOG_TAIL_LINES, MAX_OUTPUT_BYTES},
+    provider::{LOG_TAIL_LINES, MAX_LOG_REPLY_BYTES, failure_log::end_of_log},
     scaling::ListedState,
 };
 
@@ -306,8 +306,8 @@ async fn fetch_logs(client: &CloudClient, machine_id: &str) -> Option<String> {
         // The log is on another server, which must not get the key.
         let response = client.http.get(url.clone()).send().await.ok()?;
         if response.status() == StatusCode::OK {
-            let log = read_limited(response, MAX_OUTPUT_BYTES).await.ok()?;
-            return Some(String::from_utf8_lossy(&log).into());
+            let log = read_limited(response, MAX_LOG_REPLY_BYTES).await.ok()?;
+            return Some(end_of_log(&log));
         }
     }
     None

@@ -21,7 +21,7 @@ use tokio::{sync::Mutex, time::timeout};
 use super::connect::{ClusterConnection, connect, root_cause};
 use crate::{
     config::KubernetesTarget,
-    provider::{LOG_TAIL_LINES, MAX_OUTPUT_BYTES},
+    provider::{LOG_TAIL_LINES, MAX_LOG_REPLY_BYTES, failure_log::end_of_log},
     text::excerpt,
 };
 
@@ -150,12 +150,27 @@ impl ApiClient {
     /// Returns the `template` of a PodTemplate. It is plain JSON, which keeps the fields of
     /// Kubernetes releases that are newer than this build.
     pub async fn pod_template(&self, name: &str) -> Result<Value, KubernetesError> {
+        Ok(self.pod_template_object(name).await?["template"].clone())
+    }
+
+    /// Returns the unique id of a PodTemplate, or `None` if it is missing or may not be read.
+    pub async fn pod_template_uid(&self, name: &str) -> Result<Option<String>, KubernetesError> {
+        match self.pod_template_object(name).await {
+            Ok(object) => Ok(object["metadata"]["uid"].as_str().map(String::from)),
+            Err(KubernetesError {
+                status: Some(StatusCode::NOT_FOUND | StatusCode::FORBIDDEN),
+                ..
+            }) => Ok(None),
+            Err(error) => Err(error),
+        }
+    }
+
+    async fn pod_template_object(&self, name: &str) -> Result<Value, KubernetesError> {
         let params = GetParams::default();
         let body = self
             .call("podtemplates", |templates| templates.get(name, &params))
             .await?;
-        let object: Value = parse_response(&body)?;
-        Ok(object["template"].clone())
+        parse_response(&body)
     }
 
     /// Creates an object of a resource such as `pods`, and returns the metadata that it was given.
@@ -197,13 +212,13 @@ impl ApiClient {
         let params = LogParams {
             container: Some(container.into()),
             tail_lines: Some(LOG_TAIL_LINES.into()),
-            limit_bytes: Some(MAX_OUTPUT_BYTES as i64),
+            limit_bytes: Some(MAX_LOG_REPLY_BYTES as i64),
             ..LogParams::default()
         };
         let body = self
             .call("pods", |pods| pods.logs(pod.name(), &params))
             .await?;
-        Ok(String::from_utf8_lossy(&body).into())
+        Ok(end_of_log(&body))
     }
 
     /// Sends the request that `build` makes for a resource in the namespace, and returns the body

@@ -9,7 +9,7 @@ use kube::{
     config::{Kubeconfig, KubeconfigError},
 };
 
-use crate::config::KubernetesTarget;
+use crate::{config::KubernetesTarget, provider::environment::withheld_variables};
 
 /// What it takes to call one namespace of a cluster.
 #[derive(Clone)]
@@ -28,6 +28,10 @@ pub fn connect(cluster: &KubernetesTarget) -> Result<ClusterConnection, String> 
     config.proxy_url = None;
     // The scaler does its own retrying, and shows the reason.
     config.default_retry = false;
+    if let Some(plugin) = &mut config.auth_info.exec {
+        let names = withheld_variables(&[]).into_iter();
+        plugin.drop_env = Some(names.filter_map(|name| name.into_string().ok()).collect());
+    }
 
     let mut host = config.cluster_url.host().unwrap_or_default().to_owned();
     if let Some(port) = config.cluster_url.port() {

@@ -9,21 +9,21 @@ use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
 use serde_json::{Value, json};
 
 use super::{
-    ENGINE_CONTAINER_ANNOTATION, LAUNCH_LABEL, SCHEDULE_TIMEOUT_ANNOTATION, SIDECAR_CONTAINER,
-    TEMPLATE_ANNOTATION, TEMPLATE_DIGEST_ANNOTATION,
+    ENGINE_CONTAINER_ANNOTATION, LAUNCH_LABEL, OWNER_TEMPLATE, SCHEDULE_TIMEOUT_ANNOTATION,
+    SIDECAR_CONTAINER, TEMPLATE_ANNOTATION, TEMPLATE_DIGEST_ANNOTATION,
 };
 use crate::{
     config::EngineSettings,
-    protocol::{ids::LaunchId, secret::Digest},
-    provider::launch_spec::LaunchSpec,
+    protocol::{control::POD_IP_VARIABLE, ids::LaunchId, secret::Digest},
+    provider::{SHARED_MEMORY_BYTES, launch_spec::LaunchSpec},
 };
 
 /// The name of the engine's container, unless the template gives it another.
 const ENGINE_CONTAINER: &str = "engine";
 /// The resource by which a container asks for GPUs.
 const GPU_RESOURCE: &str = "nvidia.com/gpu";
-/// The environment variable in which the sidecar gets its pod's address.
-const POD_IP_VARIABLE: &str = "USHER_POD_IP";
+/// The name of the volume that usher adds for the engine's shared memory.
+const SHARED_MEMORY_VOLUME: &str = "usher-shared-memory";
 /// The conventional id of the `nonroot` user in distroless images.
 const NON_ROOT_USER: u32 = 65532;
 
@@ -44,24 +44,38 @@ pub fn template_digest(pod_template: &Value) -> String {
 }
 
 /// Returns the launch's pod, or says which image is missing. `pod_template` is null if the group
-/// has none.
-pub fn pod(spec: &LaunchSpec, pod_template: Value) -> Result<Value, String> {
+/// has none. `owner_uid` is the unique id of [`OWNER_TEMPLATE`], if the namespace has that.
+pub fn pod(
+    spec: &LaunchSpec,
+    pod_template: Value,
+    owner_uid: Option<&str>,
+) -> Result<Value, String> {
     let mut containers = array_or_empty(&pod_template["spec"]["containers"]);
     let sidecar = remove_named(&mut containers, SIDECAR_CONTAINER).unwrap_or_else(default_sidecar);
-    let engine = engine_container(spec, remove_engine(&mut containers));
+    let mut engine = engine_container(spec, remove_engine(&mut containers));
     let sidecar = sidecar_container(spec, sidecar);
     require_image(&engine, "the engine", "image")?;
     require_image(&sidecar, "a container `usher`", "sidecar_image")?;
 
     let mut labels = object_or_empty(&pod_template["metadata"]["labels"]);
     labels.extend(launch_labels(&spec.id));
-    let metadata = json!({
+    let mut metadata = json!({
         "name": object_name(&spec.id),
         "labels": labels,
         "annotations": pod_annotations(spec, &pod_template, &engine),
     });
+    if let Some(uid) = owner_uid {
+        metadata["ownerReferences"] = json!([{
+            "apiVersion": "v1",
+            "kind": "PodTemplate",
+            "name": OWNER_TEMPLATE,
+            "uid": uid,
+            "controller": true,
+        }]);
+    }
 
     let mut pod_spec = object_or_empty(&pod_template["spec"]);
+    add_shared_memory(&mut pod_spec, &mut engine);
     let containers = [engine, sidecar].into_iter().chain(containers).collect();
     pod_spec.insert("containers".into(), containers);
     // A restart in place would hide a crash loop from the scaler, which can turn to another group.
@@ -97,6 +111,24 @@ pub fn secret(spec: &LaunchSpec, pod: &ObjectMeta) -> Value {
         "immutable": true,
         "stringData": data,
     })
+}
+
+/// Gives the engine a `/dev/shm` of useful size, unless its template has provided for that.
+fn add_shared_memory(pod_spec: &mut JsonObject, engine: &mut Value) {
+    let mut mounts = array_or_empty(&engine["volumeMounts"]);
+    let covers_shared_memory = |mount: &Value| {
+        let path = mount["mountPath"].as_str().unwrap_or_default();
+        matches!(path.trim_end_matches('/'), "/dev" | "/dev/shm")
+    };
+    if mounts.iter().any(covers_shared_memory) || pod_spec.get("hostIPC") == Some(&json!(true)) {
+        return;
+    }
+    mounts.push(json!({"name": SHARED_MEMORY_VOLUME, "mountPath": "/dev/shm"}));
+    engine["volumeMounts"] = mounts.into();
+    let memory = json!({"medium": "Memory", "sizeLimit": SHARED_MEMORY_BYTES.to_string()});
+    let mut volumes = child_array(pod_spec, "volumes");
+    volumes.push(json!({"name": SHARED_MEMORY_VOLUME, "emptyDir": memory}));
+    pod_spec.insert("volumes".into(), volumes.into());
 }
 
 /// Fails if a container has no image. The error names it as `role`, and suggests `config_key`.
@@ -207,7 +239,7 @@ fn sidecar_container(spec: &LaunchSpec, mut container: JsonObject) -> Value {
 
     // The sidecar advertises its pod's address, since the one from which the gateway sees it call
     // may be that of a node or of a service mesh's proxy. Kubernetes replaces `$(NAME)` with that
-    // variable's value.
+    // variable's value. If that is an IPv6 address, the sidecar adapts both flags by itself.
     let scheme = if worker_template.tls { "https" } else { "http" };
     let pod_arguments = vec![
         format!("--listen=0.0.0.0:{port}"),

@@ -9,6 +9,7 @@
 mod api;
 mod connect;
 mod discovery;
+mod image_pull;
 mod manifest;
 mod pod_health;
 
@@ -19,11 +20,15 @@ use std::{
 
 use futures_util::future::join_all;
 use http::StatusCode;
+use parking_lot::Mutex;
 use serde_json::Value;
 use tokio::time::{sleep, timeout};
 
-use self::api::{ApiClient, KubernetesError, Pod};
 pub use self::discovery::PodDiscovery;
+use self::{
+    api::{ApiClient, KubernetesError, Pod},
+    image_pull::PullRetries,
+};
 use super::{
     LaunchList, ListedState, Provider, ProviderError, ProviderFuture, launch_spec::LaunchSpec,
 };
@@ -42,6 +47,10 @@ const SCHEDULE_TIMEOUT_ANNOTATION: &str = "usher.schedule-timeout";
 /// The annotation that names the engine's container. It also tells kubectl whose log to show.
 const ENGINE_CONTAINER_ANNOTATION: &str = "kubectl.kubernetes.io/default-container";
 
+/// The PodTemplate that owns every worker's pod, if the namespace has it. `kubectl drain` refuses a
+/// pod that has no owner. This kind of object does nothing by itself, and the gateway may read it.
+const OWNER_TEMPLATE: &str = "usher-workers";
+
 /// The name of the sidecar's container.
 const SIDECAR_CONTAINER: &str = "usher";
 
@@ -57,16 +66,21 @@ const LIST_INTERVAL: Duration = Duration::from_secs(2);
 /// Starts workers in one namespace of a cluster.
 pub struct KubernetesProvider {
     api: ApiClient,
+    pull_retries: Mutex<PullRetries>,
 }
 
 impl Provider for KubernetesProvider {
     fn start<'a>(&'a self, spec: &'a LaunchSpec) -> ProviderFuture<'a, ()> {
         Box::pin(async move {
-            let pod_template = self
-                .fetch_template_or_ping(spec)
+            let refusal = |error: KubernetesError| ProviderError::Refused(error.to_string());
+            let pod_template = self.fetch_template_or_ping(spec).await.map_err(refusal)?;
+            let owner_uid = self
+                .api
+                .pod_template_uid(OWNER_TEMPLATE)
                 .await
-                .map_err(|error| ProviderError::Refused(error.to_string()))?;
-            let pod = manifest::pod(spec, pod_template).map_err(ProviderError::Refused)?;
+                .map_err(refusal)?;
+            let pod = manifest::pod(spec, pod_template, owner_uid.as_deref())
+                .map_err(ProviderError::Refused)?;
             let created_pod = self
                 .api
                 .create("pods", &pod)
@@ -105,10 +119,11 @@ impl Provider for KubernetesProvider {
     fn list(&self) -> ProviderFuture<'_, LaunchList> {
         Box::pin(async move {
             let unix_seconds = (unix_ms() / 1000).cast_signed();
-            let pods = self
+            let mut pods = self
                 .api
                 .list_pods(LAUNCH_LABEL, |pod| PodSummary::of(&pod, unix_seconds))
                 .await?;
+            self.fail_hopeless_pulls(&mut pods, unix_seconds);
             // The templates are read after the pods, so that no pod can be newer than the template
             // that it is compared with.
             let current_digests = self.template_digests(&pods).await;
@@ -128,6 +143,7 @@ impl KubernetesProvider {
     pub fn new(cluster: &KubernetesTarget) -> Self {
         Self {
             api: ApiClient::new(cluster),
+            pull_retries: Mutex::default(),
         }
     }
 
@@ -144,6 +160,18 @@ impl KubernetesProvider {
         }
         self.pods_of_launch(&spec.id).await?;
         Ok(Value::Null)
+    }
+
+    /// Marks the pods as failed whose image has failed to pull for too long.
+    fn fail_hopeless_pulls(&self, pods: &mut [PodSummary], unix_seconds: i64) {
+        let mut retries = self.pull_retries.lock();
+        let failing = pods.iter().filter(|pod| pod.pull_error.is_some());
+        retries.update(failing.map(|pod| &pod.id), unix_seconds);
+        for pod in pods {
+            if pod.failure.is_none() && retries.has_run_out(&pod.id, unix_seconds) {
+                pod.failure = pod.pull_error.take();
+            }
+        }
     }
 
     /// Returns the launch's pod, if it exists.
@@ -192,6 +220,8 @@ struct PodSummary {
     id: LaunchId,
     /// Why the pod counts as failed, if it does.
     failure: Option<String>,
+    /// Why the last pull of one of its images has failed, while the node goes on trying.
+    pull_error: Option<String>,
     /// The PodTemplate that the pod was made from, if any.
     template: Option<TemplateVersion>,
 }
@@ -215,6 +245,7 @@ impl PodSummary {
         Some(Self {
             id,
             failure: pod_health::failure(pod, unix_seconds),
+            pull_error: pod_health::pull_error(pod),
             template: name.zip(digest).map(|(name, digest)| TemplateVersion {
                 name: name.into(),
                 digest: digest.into(),

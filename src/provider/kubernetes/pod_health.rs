@@ -7,17 +7,10 @@ use k8s_openapi::api::core::v1::{ContainerStateTerminated, ContainerStatus, PodC
 
 use super::{
     ENGINE_CONTAINER_ANNOTATION, SCHEDULE_TIMEOUT_ANNOTATION, SIDECAR_CONTAINER, api::Pod,
+    image_pull::PullFailure,
 };
 use crate::config::values;
 
-/// Reasons for waiting that mean that a container's image cannot be had. They fail the pod at once,
-/// though the kubelet might succeed with a later try.
-const IMAGE_ERRORS: [&str; 4] = [
-    "ErrImagePull",
-    "ImagePullBackOff",
-    "ErrImageNeverPull",
-    "InvalidImageName",
-];
 /// Reasons for waiting that mostly mean that a Secret is missing. The worker's own Secret is
 /// missing for a moment, since it is created after the pod.
 const CREATE_ERRORS: [&str; 2] = ["CreateContainerConfigError", "CreateContainerError"];
@@ -120,12 +113,25 @@ fn scheduling_failure(pod: &Pod, age_seconds: i64) -> Option<String> {
 
 /// Returns why a container cannot start, if one is waiting for something that will not come.
 fn stuck_container(pod: &Pod, age_seconds: i64) -> Option<String> {
+    explain_waiting(pod, |reason, message| {
+        PullFailure::of(reason, message) == Some(PullFailure::Final)
+            || (CREATE_ERRORS.contains(&reason) && age_seconds >= CREATE_ERROR_GRACE_SECONDS)
+    })
+}
+
+/// Returns why the last pull of one of a pod's images has failed, if it has.
+pub fn pull_error(pod: &Pod) -> Option<String> {
+    explain_waiting(pod, |reason, message| {
+        PullFailure::of(reason, message).is_some()
+    })
+}
+
+/// Describes the first waiting container whose reason and message `is_wanted` accepts.
+fn explain_waiting(pod: &Pod, is_wanted: impl Fn(&str, &str) -> bool) -> Option<String> {
     container_statuses(pod).find_map(|container| {
         let waiting = container.state.as_ref()?.waiting.as_ref()?;
-        let reason = waiting.reason.as_deref()?;
-        let is_stuck = IMAGE_ERRORS.contains(&reason)
-            || (CREATE_ERRORS.contains(&reason) && age_seconds >= CREATE_ERROR_GRACE_SECONDS);
-        if !is_stuck {
+        let message = waiting.message.as_deref().unwrap_or_default();
+        if !is_wanted(waiting.reason.as_deref()?, message) {
             return None;
         }
         let name = &container.name;
@@ -221,9 +227,9 @@ mod tests {
                 "schedule_timeout (30s): Unschedulable, 0/3 nodes",
             ),
             (
-                waiting("ImagePullBackOff"),
+                waiting("InvalidImageName"),
                 0,
-                "vllm cannot start: ImagePullBackOff",
+                "vllm cannot start: InvalidImageName",
             ),
             (
                 waiting("CreateContainerConfigError"),
@@ -271,6 +277,7 @@ mod tests {
         for status in [
             json!({}),
             waiting("ContainerCreating"),
+            waiting("ErrImagePull"),
             unscheduled("SchedulingGated"),
             running_after_exit("exporter", 1, "Error"),
         ] {

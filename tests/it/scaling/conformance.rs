@@ -205,6 +205,14 @@ async fn a_crash_shows_the_engines_last_output(provider: Provider) {
     .await;
     pool.wait_for_failure("last_output", "invalid value 'ludicrous'")
         .await;
+    let kept_log = format!("usher.db.logs/{}.failed", pool.group);
+    eventually("the log is kept", async || {
+        pool.gateway
+            .process
+            .read_file(&kept_log)
+            .contains("ludicrous")
+    })
+    .await;
     pool.gateway.process.wait_for_output("pauses for 2 s").await;
     assert_refused(
         pool.gateway.ticket_request(),

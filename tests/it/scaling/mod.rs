@@ -9,6 +9,7 @@ mod bad_providers;
 mod conformance;
 mod faults;
 mod kubernetes;
+mod machine;
 mod mock_cloud;
 mod plan;
 mod process;

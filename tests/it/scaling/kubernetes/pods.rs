@@ -21,6 +21,15 @@ async fn only_ready_launch(pool: &ScaledPool) -> String {
     pool.launch_fields("id").await.remove(0)
 }
 
+/// Ends a launch's pod, as a node that is short of memory would.
+fn evict(id: &str) {
+    let status =
+        json!({"status": {"phase": "Failed", "reason": "Evicted", "message": "low-on-memory"}});
+    kubectl(&format!(
+        "patch pod usher-{id} --subresource status --type merge -p {status}"
+    ));
+}
+
 /// Starts a gateway with a broken Kubernetes group and a more expensive process group, on a budget
 /// for one worker. Checks that a request is served and that no secret is logged, and returns why
 /// the Kubernetes group failed.
@@ -212,11 +221,7 @@ async fn a_pod_that_is_deleted_or_evicted_is_replaced_and_a_copy_of_it_is_left_a
         .await;
 
     let evicted = only_ready_launch(&pool).await;
-    let status =
-        json!({"status": {"phase": "Failed", "reason": "Evicted", "message": "low-on-memory"}});
-    kubectl(&format!(
-        "patch pod usher-{evicted} --subresource status --type merge -p {status}"
-    ));
+    evict(&evicted);
     pool.wait_for_failure("last_failure", "Evicted, low-on-memory")
         .await;
     pool.gateway
@@ -324,4 +329,86 @@ async fn a_gateway_in_a_pod_uses_its_service_account() {
             .await
             .ended_cleanly
     );
+}
+
+#[tokio::test]
+#[ignore = "needs .ci/kubernetes"]
+async fn a_pod_without_a_template_has_shared_memory_and_can_be_drained_without_force() {
+    let pool = ScaledPool::start("min_workers = 1", &pod_group("")).await;
+    let id = only_ready_launch(&pool).await;
+    let spec = get_object(&format!("pod usher-{id}"))["spec"].take();
+    let mount = &spec["containers"][0]["volumeMounts"][0];
+    assert_eq!(mount["mountPath"], "/dev/shm");
+    assert_eq!(mount["name"], spec["volumes"][0]["name"]);
+    assert_eq!(spec["volumes"][0]["emptyDir"]["medium"], "Memory");
+
+    // A real drain would close the only node to the other tests.
+    let drained = kubectl(&format!(
+        "drain test --dry-run=server --delete-emptydir-data --pod-selector usher.launch={id}"
+    ));
+    assert!(drained.contains(&format!("usher-{id}")), "{drained}");
+}
+
+#[tokio::test]
+#[ignore = "needs .ci/kubernetes"]
+async fn a_pod_is_kept_while_its_image_is_pulled_again() {
+    let registry_down = cluster_file("registry-down");
+    std::fs::write(&registry_down, "").unwrap();
+    let flaky = pod_group("").replacen("image = 'usher'", "image = 'usher:flaky'", 1);
+    let pool = ScaledPool::start("min_workers = 1", &flaky).await;
+    eventually("the pull has failed", async || {
+        let pods = launch_objects("pods", &format!("{}-", pool.group));
+        pods.iter()
+            .any(|pod| get_object(pod).to_string().contains("ErrImagePull"))
+    })
+    .await;
+    // The gateway finds this second pod's end in a list that also has the first one's error.
+    pool.gateway
+        .reload_with("min_workers = 1", "min_workers = 2");
+    let first = pool.launch_fields("id").await.remove(0);
+    eventually("a second pod exists", async || {
+        launch_objects("pods", &format!("{}-", pool.group)).len() == 2
+    })
+    .await;
+    let mut others = pool.launch_fields("id").await;
+    others.retain(|id| *id != first);
+    evict(&others[0]);
+    pool.wait_for_failure("last_failure", "Evicted").await;
+
+    std::fs::remove_file(registry_down).unwrap();
+    eventually("the first pod is ready", async || {
+        let launches = pool.scaling_status().await["launches"].take();
+        let mut launches = launches.as_array().unwrap().iter();
+        launches.any(|launch| launch["id"] == first && launch["state"] == "ready")
+    })
+    .await;
+}
+
+#[tokio::test]
+#[ignore = "needs .ci/kubernetes"]
+async fn a_pod_with_an_ipv6_address_is_reached() {
+    let free = std::net::TcpListener::bind("[::1]:0").unwrap().local_addr();
+    let address = free.unwrap();
+    // Without this flag, the sidecar would listen on every interface of the test's machine.
+    let sidecar =
+        json!({"name": "usher", "image": "usher", "args": [format!("--listen={address}")]});
+    let spec = json!({"containers": [sidecar, simulated_engine(&[])]});
+    apply(&json!({
+        "apiVersion": "v1",
+        "kind": "PodTemplate",
+        "metadata": {"name": "ipv6"},
+        "template": {"metadata": {"labels": {"ipv6": "yes"}}, "spec": spec},
+    }));
+    let group = pod_group(&format!(
+        "template = 'ipv6'\nsidecar_port = {}",
+        address.port()
+    ));
+    let pool = ScaledPool::start("min_workers = 1", &group).await;
+    only_ready_launch(&pool).await;
+    assert_eq!(
+        pool.gateway.worker_fields("url").await,
+        [format!("http://{address}")]
+    );
+    let reply = pool.stream_request(3).send().await.unwrap();
+    assert!(read_stream(reply).await.ended_cleanly);
 }
