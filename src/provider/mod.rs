@@ -87,7 +87,7 @@ pub trait Provider: Send + Sync {
         None
     }
 
-    /// Tells the provider that an earlier gateway may have been starting a launch until `ago`. A
+    /// Tells the provider that an earlier one may have been starting a launch until `ago`. A
     /// provider whose lists lag then allows for a machine that has yet to appear.
     fn expect_start(&self, _id: &LaunchId, _ago: Duration) {}
 }

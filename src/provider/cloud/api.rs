@@ -6,23 +6,14 @@ use std::collections::BTreeMap;
 use futures_util::future::BoxFuture;
 
 use super::{
-    call::{CloudCall, CloudReply},
+    call::{CloudCall, CloudProfile, CloudReply},
     client::CloudClient,
-    pacer::{CallKind, CallLimit},
 };
 use crate::{config::RentalSettings, protocol::ids::LaunchId, scaling::ListedState};
 
 /// One cloud's API.
 pub(super) trait CloudApi: Sync {
-    /// Returns the cloud's name for messages.
-    fn name(&self) -> &'static str;
-
-    /// Returns the function that gives the cloud's published limit on each kind of call.
-    fn limits(&self) -> fn(CallKind) -> CallLimit;
-
-    /// Returns the names of the two variables in which the cloud tells a container its own id, and a
-    /// key that can remove only that container.
-    fn own_id_and_key_variables(&self) -> (&'static str, &'static str);
+    fn profile(&self) -> &'static CloudProfile;
 
     /// Fails if the cloud would refuse the container for its size.
     fn check_size(&self, container: &RentedContainer) -> Result<(), String>;

@@ -35,7 +35,6 @@ fn script(
     let arguments = spec.supervisor_arguments();
     let arguments = shlex::try_join(arguments.iter().map(String::as_str))?;
     let binary_url = spec.gateway.join("/workers/binary");
-    let (id_variable, key_variable) = api.own_id_and_key_variables();
     let own_url = api_url.join(&api.machine_path(ID_PLACEHOLDER));
     let (before_id, after_id) = own_url.rsplit_once(ID_PLACEHOLDER).unwrap_or_default();
 
@@ -43,8 +42,8 @@ fn script(
         format!("set -- {arguments}"),
         format!("usher_url={}", shlex::try_quote(&binary_url)?),
         format!("usher_patience={}", rental.orphan_timeout.as_secs()),
-        format!("usher_id=${id_variable}"),
-        format!("usher_key=${key_variable}"),
+        format!("usher_id=${}", api.profile().id_variable),
+        format!("usher_key=${}", api.profile().key_variable),
         format!(
             "usher_own_url={}${{usher_id}}{}",
             shlex::try_quote(before_id)?,

@@ -8,7 +8,19 @@ use http::{Method, StatusCode};
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 
-use super::pacer::CallKind;
+use super::pacer::{CallKind, CallLimit};
+
+/// The fixed facts about one cloud.
+pub(super) struct CloudProfile {
+    /// The cloud's name for messages.
+    pub name: &'static str,
+    /// Returns the cloud's published limit on calls of one kind.
+    pub limit: fn(CallKind) -> CallLimit,
+    /// The variable in which the cloud tells a container its own id.
+    pub id_variable: &'static str,
+    /// The variable in which the cloud gives a container a key that can remove only that container.
+    pub key_variable: &'static str,
+}
 
 /// One call to a cloud.
 pub(super) struct CloudCall {

@@ -13,7 +13,7 @@ use tokio::time::sleep;
 use tokio_util::sync::CancellationToken;
 
 use super::{
-    call::{CloudCall, CloudReply},
+    call::{CloudCall, CloudProfile, CloudReply},
     pacer::{CallKind, CallLimit, CallPacer, LONGEST_WAIT},
 };
 use crate::{
@@ -36,9 +36,7 @@ const MAX_EXPLANATION_CHARS: usize = 200;
 pub(super) const WITHDRAWN: &str = "the gateway is stopping, or no longer leads";
 
 pub(super) struct CloudClient {
-    /// The cloud's name for messages.
-    pub name: &'static str,
-    pub published_limit: fn(CallKind) -> CallLimit,
+    pub cloud: &'static CloudProfile,
     pub account: CloudAccount,
     pub http: Client,
     /// The pacer that all groups with this account share.
@@ -63,7 +61,7 @@ impl From<NoReply> for String {
 impl CloudClient {
     /// Returns the limit on one kind of call: the cloud's own, unless the account has a `call_gap`.
     pub fn limit(&self, kind: CallKind) -> CallLimit {
-        let published = (self.published_limit)(kind);
+        let published = (self.cloud.limit)(kind);
         match self.account.call_gap {
             Some(gap) => CallLimit {
                 gap,
@@ -105,7 +103,7 @@ impl CloudClient {
         call: &CloudCall,
         withdrawn: Option<&CancellationToken>,
     ) -> Result<Response, NoReply> {
-        let name = self.name;
+        let name = self.cloud.name;
         let Some(key) = &self.account.api_key else {
             let why = format!("the config no longer has an api_key for {name}");
             return Err(NoReply::NotTaken(why));
@@ -138,7 +136,7 @@ impl CloudClient {
 
     /// Says in one sentence why a reply is not the one that was hoped for.
     pub fn explain(&self, reply: &CloudReply) -> String {
-        let name = self.name;
+        let name = self.cloud.name;
         if reply.is_wrong_key() {
             return format!("{name} does not accept the API key; check the group's api_key");
         }
@@ -171,7 +169,7 @@ impl CloudClient {
             if pause > LONGEST_WAIT {
                 return Err(NoReply::NotTaken(format!(
                     "the account has used up a quota of calls at {}; usher asks again in {} s",
-                    self.name,
+                    self.cloud.name,
                     pause.as_secs()
                 )));
             }
@@ -185,7 +183,7 @@ impl CloudClient {
     }
 
     fn no_reply(&self, error: &reqwest::Error) -> NoReply {
-        let name = self.name;
+        let name = self.cloud.name;
         let cause = root_cause(error);
         if error.is_connect() {
             let url = &self.account.api_url;

@@ -100,8 +100,7 @@ impl CloudSessions {
         let session = entry.upgrade().unwrap_or_default();
         *entry = Arc::downgrade(&session);
         let client = CloudClient {
-            name: api.name(),
-            published_limit: api.limits(),
+            cloud: api.profile(),
             account: account.clone(),
             http: crate::http::client::client()?,
             pacer: session.pacer.clone(),
@@ -210,7 +209,10 @@ impl CloudProvider {
                 return Ok(());
             }
         }
-        Err(format!("{}'s list has over {MAX_PAGES} pages", api.name()))
+        Err(format!(
+            "{}'s list has over {MAX_PAGES} pages",
+            api.profile().name
+        ))
     }
 
     /// Lists until it is known whether a launch has a machine. Fails if the last list does.
@@ -240,7 +242,7 @@ impl CloudProvider {
             tracing::warn!(
                 "{id} cannot be removed, since the config no longer has an api_key for {0}. It \
                  removes itself after its orphan_timeout; check that at {0}",
-                api.name()
+                api.profile().name
             );
             return Ok(String::new());
         }

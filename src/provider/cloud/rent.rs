@@ -67,7 +67,7 @@ impl CloudProvider {
                 ranked
             }
         };
-        ranked.map_err(|why| format!("{} {why}", self.api.name()))
+        ranked.map_err(|why| format!("{} {why}", self.api.profile().name))
     }
 
     pub(super) async fn rent(&self, spec: &LaunchSpec) -> Result<(), ProviderError> {

@@ -16,7 +16,7 @@ use super::{
         CloudApi, CloudOffer, CreateOutcome, MachinePage, RentedContainer, RentedMachine,
         WantedMachine, checked_price,
     },
-    call::{CloudCall, CloudReply, with_query},
+    call::{CloudCall, CloudProfile, CloudReply, with_query},
     client::CloudClient,
     pacer::{CallKind, CallLimit},
 };
@@ -83,16 +83,13 @@ struct RunpodPod {
 }
 
 impl CloudApi for RunpodApi {
-    fn name(&self) -> &'static str {
-        "RunPod"
-    }
-
-    fn limits(&self) -> fn(CallKind) -> CallLimit {
-        published_limit
-    }
-
-    fn own_id_and_key_variables(&self) -> (&'static str, &'static str) {
-        ("RUNPOD_POD_ID", "RUNPOD_API_KEY")
+    fn profile(&self) -> &'static CloudProfile {
+        &CloudProfile {
+            name: "RunPod",
+            limit: published_limit,
+            id_variable: "RUNPOD_POD_ID",
+            key_variable: "RUNPOD_API_KEY",
+        }
     }
 
     fn check_size(&self, container: &RentedContainer) -> Result<(), String> {

@@ -13,7 +13,7 @@ use super::{
         CloudApi, CloudOffer, CreateOutcome, MachinePage, RentedContainer, RentedMachine,
         WantedMachine, checked_price,
     },
-    call::{CloudCall, CloudReply, with_query},
+    call::{CloudCall, CloudProfile, CloudReply, with_query},
     client::CloudClient,
     pacer::{CallKind, CallLimit},
 };
@@ -67,16 +67,13 @@ struct VastInstance {
 }
 
 impl CloudApi for VastApi {
-    fn name(&self) -> &'static str {
-        "Vast"
-    }
-
-    fn limits(&self) -> fn(CallKind) -> CallLimit {
-        published_limit
-    }
-
-    fn own_id_and_key_variables(&self) -> (&'static str, &'static str) {
-        ("CONTAINER_ID", "CONTAINER_API_KEY")
+    fn profile(&self) -> &'static CloudProfile {
+        &CloudProfile {
+            name: "Vast",
+            limit: published_limit,
+            id_variable: "CONTAINER_ID",
+            key_variable: "CONTAINER_API_KEY",
+        }
     }
 
     fn check_size(&self, container: &RentedContainer) -> Result<(), String> {

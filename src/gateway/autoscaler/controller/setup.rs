@@ -129,10 +129,13 @@ impl Controller {
         let mut provider_indexes = HashMap::new();
         for (id, index) in scaler.launch_providers() {
             let provider = &self.providers[index].config;
-            provider_indexes.insert(
-                id.clone(),
-                groups.provider_for(id, provider, &plan, &self.shared, context)?,
-            );
+            let new_index = groups.provider_for(id, provider, &plan, &self.shared, context)?;
+            let entry = &groups.providers[new_index];
+            if entry.config != *provider {
+                // With a rotated key, the provider knows nothing of the orders made with the old one.
+                entry.provider.expect_start(id, Duration::ZERO);
+            }
+            provider_indexes.insert(id.clone(), new_index);
         }
         let place = |id: &LaunchId, _| Placement {
             provider_index: provider_indexes[id],
