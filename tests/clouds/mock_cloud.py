@@ -63,8 +63,8 @@ class MockCloud(contextlib.ExitStack, ABC):
         self.calls: list[Call] = []
         # Each entry says how a call or a reply broke the cloud's contract.
         self.violations: list[str] = []
-        # These calls were refused because they passed a rate limit.
-        self.hasty_calls: list[Call] = []
+        # Each call that passed a rate limit is here, with how many seconds too early.
+        self.hasty_calls: list[tuple[str, float]] = []
 
         self._port = port
         self._numbers = itertools.count(7001)
@@ -165,7 +165,7 @@ class MockCloud(contextlib.ExitStack, ABC):
         # A machine's own key has limits of its own, which nothing here comes near.
         is_limited = self.has_rate_limits and call.key == ACCOUNT_KEY
         if is_limited and (seconds := self.seconds_to_wait(call)) > 0:
-            self.hasty_calls.append(call)
+            self.hasty_calls.append((call.action, seconds))
             raise Refusal(self.too_many_requests(seconds))
 
     def _lost_reply(self, fault: Fault) -> Reply | None:

@@ -7,7 +7,7 @@ from harness.testbed import simulated_engine_command
 from harness.wait import eventually
 from injected import Fault
 from mock_cloud import ACCOUNT_KEY
-from renting import complete, group_table, write_config
+from renting import HIGHEST_PRICE, complete, group_table, write_config
 from vast import Vast
 
 only_vast = pytest.mark.parametrize("cloud", [Vast], ids=["vast"], indirect=True)
@@ -123,6 +123,20 @@ def test_a_bad_list_costs_no_worker(cloud, rent, fault):
     eventually(lambda: cloud.faults.struck[fault] >= 2)
     gateway.wait_for_workers(1)
     assert [machine.state for machine in cloud.machines] == ["running"]
+
+
+@pytest.mark.parametrize("change", ["stopped", "dearer"])
+def test_a_machine_that_the_cloud_changes_is_replaced(cloud, rent, change):
+    gateway = rent()
+    gateway.wait_for_workers(1)
+    [machine] = cloud.machines
+    if change == "stopped":
+        # Its disk is still paid for.
+        machine.halt("stopped")
+    else:
+        machine.price = 2 * HIGHEST_PRICE
+    eventually(lambda: machine.deleted_by == "account" and cloud.rented())
+    gateway.wait_for_workers(1)
 
 
 def test_a_failed_destroy_is_repeated(cloud, rent):
