@@ -1,6 +1,6 @@
 //! The command line. This file parses the arguments, sets up the process, and runs a subcommand.
 //!
-//! Each subcommand but `completions` and the hidden tether has a module of its name, and the other
+//! Each subcommand but `completions` and the two hidden ones has a module of its name, and the other
 //! modules are their helpers. The doc comment of a clap field or variant is its `--help` text, and
 //! a bare `long` makes the field's name its flag.
 
@@ -134,6 +134,9 @@ enum Command {
         #[arg(last = true)]
         command: Vec<OsString>,
     },
+    // The ssh provider runs this hidden subcommand on its hosts, to start, list and stop workers.
+    #[command(name = crate::provider::HOST_CALL, hide = true)]
+    HostCall,
 }
 
 /// Runs the `usher` command. The first argument is the program's name, as in [`std::env::args_os`].
@@ -215,7 +218,7 @@ impl Command {
             Self::Serve(args) => args.threads.map_or(cores.div_ceil(2), usize::from),
             Self::Worker(args) => args.threads.into(),
             Self::Load(args) => args.threads(cores),
-            Self::Tether { .. } => 1,
+            Self::Tether { .. } | Self::HostCall => 1,
             _ => cores,
         }
     }
@@ -248,6 +251,10 @@ impl Command {
             Self::Plan(args) => plan::run(&args),
             Self::Check(args) => check::run(&args).await,
             Self::Tether { sidecar, command } => crate::sidecar::tether(sidecar, &command).await,
+            Self::HostCall => {
+                print_line!("{}", crate::provider::answer_host_call().await?);
+                Ok(ExitCode::SUCCESS)
+            }
         }
     }
 }

@@ -11,6 +11,7 @@ use serde::{Deserialize, Serialize};
 use super::{
     cloud::{CloudAccount, RentalSettings},
     kubernetes::{KubernetesTarget, PodSettings},
+    ssh::SshTarget,
 };
 use crate::protocol::{backend::Backend, base_url::BaseUrl, secret::Secret};
 
@@ -43,7 +44,8 @@ pub struct Group {
     /// The timeout of one call to the provider. A group with the same `provider` as an earlier one
     /// gets that group's timeout if it is longer.
     pub call_timeout: Duration,
-    /// The GPUs that are handed out to this group's workers, each by index or UUID.
+    /// The GPUs that are handed out to this group's workers, each by index or UUID. With several
+    /// hosts, each host has all of them.
     pub gpus: Vec<String>,
     /// How many of `gpus` each worker gets. Kubernetes uses [`PodSettings::gpus`] instead. At a
     /// cloud, it is the number of GPUs of each rented machine.
@@ -62,6 +64,8 @@ impl Group {
             ProviderConfig::Docker { .. } => Duration::from_secs(900),
             // Vast takes an order every 4.5 s, so the last of 32 starts waits for 144 s.
             ProviderConfig::Vast(_) | ProviderConfig::Runpod(_) => Duration::from_secs(300),
+            // A call may have to upload usher's executable first.
+            ProviderConfig::Ssh(_) => Duration::from_secs(300),
             _ => Duration::from_secs(60),
         };
         Self {
@@ -102,6 +106,8 @@ pub enum ProviderConfig {
     Kubernetes(KubernetesTarget),
     /// The operator's own commands start and stop the workers.
     Hook(Hooks),
+    /// Each worker is a process on one of the operator's own machines.
+    Ssh(SshTarget),
     /// Each worker is a container that is rented at Vast.ai.
     Vast(CloudAccount),
     /// Each worker is a container that is rented at RunPod.
@@ -129,6 +135,7 @@ impl ProviderConfig {
             Self::Docker { .. } => "docker",
             Self::Kubernetes(_) => "kubernetes",
             Self::Hook(_) => "hook",
+            Self::Ssh(_) => "ssh",
             Self::Vast(_) => "vast",
             Self::Runpod(_) => "runpod",
         }
@@ -144,7 +151,11 @@ impl ProviderConfig {
 
     /// Tells whether the provider can keep a worker as a spare.
     pub fn can_suspend(&self) -> bool {
-        self.is_local() || matches!(self, Self::Hook(hooks) if !hooks.suspend.is_empty())
+        match self {
+            Self::Hook(hooks) => !hooks.suspend.is_empty(),
+            Self::Ssh(_) => true,
+            _ => self.is_local(),
+        }
     }
 
     /// Tells whether the provider's workers run on the gateway's machine.

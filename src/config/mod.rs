@@ -13,6 +13,7 @@ mod engine;
 mod fallback;
 mod file;
 mod group;
+mod hosts;
 mod kubernetes;
 mod origin;
 mod revision;
@@ -20,6 +21,7 @@ mod scaling;
 mod secret_variables;
 mod source;
 mod split;
+mod ssh;
 pub mod values;
 mod warnings;
 
@@ -44,6 +46,7 @@ pub use self::{
     origin::CorsOrigin,
     scaling::{PricedFallback, ScalingConfig},
     source::{EnvLookup, decode},
+    ssh::{SshHost, SshTarget},
 };
 use crate::{
     protocol::{base_url::BaseUrl, budget::Budgets, keys::KeySettings, secret::Digest},

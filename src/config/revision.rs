@@ -85,6 +85,8 @@ fn provider_fields(provider: &ProviderConfig) -> Value {
             "suspend": suspend,
             "resume": resume,
         }),
+        // A worker is replaced if its own host leaves the list, and not for any other change to it.
+        ProviderConfig::Ssh(_) => json!({"provider": "ssh"}),
         ProviderConfig::Vast(account) | ProviderConfig::Runpod(account) => {
             let CloudAccount {
                 api_url,

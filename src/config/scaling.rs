@@ -19,6 +19,8 @@ use crate::{
 /// The scaler keeps a sample of the demand for each second of `scale_down_after`, so this bounds
 /// its memory.
 const MAX_SCALE_DOWN_AFTER: Duration = Duration::from_secs(3600);
+/// A worker that has just become ready needs a moment to get the requests that it was started for.
+const MIN_YIELD_AFTER: Duration = Duration::from_secs(1);
 /// The load is divided by `target_util`, so the scaler plans for at most 20 times the load.
 const MIN_TARGET_UTIL: f64 = 0.05;
 /// Keeps rounding in a sum of prices from exceeding a budget that the prices meet exactly.
@@ -50,6 +52,9 @@ pub struct ScalingConfig {
     /// How long the endpoint must go without any request before its load counts as zero. It then
     /// keeps only the workers that its minimums and `min_load` call for.
     pub idle_after: Duration,
+    /// How long a worker above `min_workers` must be idle before it gives its GPUs to another
+    /// endpoint that has requests waiting for them. With `None` it never does.
+    pub yield_after: Option<Duration>,
     /// About how long a drop in load takes to release workers (see `scaling::demand`). It is also
     /// the wait before a swap to cheaper workers, and how long a group that lost one is avoided.
     pub scale_down_after: Duration,
@@ -91,6 +96,7 @@ impl Default for ScalingConfig {
             target_util: 0.9,
             target_queue_time: Duration::from_secs(2),
             idle_after: Duration::from_secs(300),
+            yield_after: None,
             scale_down_after: Duration::from_secs(300),
             max_price_per_hour: f64::INFINITY,
             drain_timeout: Duration::from_secs(120),
@@ -118,7 +124,7 @@ macro_rules! key {
 
 /// The keys of `[endpoints.scaling]`. The config file and `usher plan --compare` both use this
 /// list.
-const KEYS: [(&str, Setter); 13] = [
+const KEYS: [(&str, Setter); 14] = [
     key!(min_workers, values::worker_count),
     key!(max_workers, values::worker_count),
     key!(cold_workers, values::worker_count),
@@ -126,6 +132,7 @@ const KEYS: [(&str, Setter); 13] = [
     key!(target_util, parse_target_util),
     key!(target_queue_time, values::duration),
     key!(idle_after, values::positive_duration),
+    key!(yield_after, parse_yield_after),
     key!(scale_down_after, parse_scale_down_after),
     key!(max_price_per_hour, values::price),
     key!(drain_timeout, values::duration),
@@ -145,6 +152,14 @@ fn parse_target_util(text: &str) -> Result<f64, String> {
         return Err(format!("must be at least {MIN_TARGET_UTIL}"));
     }
     Ok(share)
+}
+
+fn parse_yield_after(text: &str) -> Result<Option<Duration>, String> {
+    let duration = values::duration(text)?;
+    if duration < MIN_YIELD_AFTER {
+        return Err("must be at least 1s; leave it out to keep the GPUs".into());
+    }
+    Ok(Some(duration))
 }
 
 fn parse_scale_down_after(text: &str) -> Result<Duration, String> {

@@ -37,6 +37,40 @@ pub struct ScalingStatus {
     pub launches: Vec<LaunchStatus>,
     /// The scaler's latest decisions, oldest first.
     pub decisions: Vec<ScalingDecision>,
+    /// The launches, of any endpoint, that hold GPUs which this endpoint's groups list. They are
+    /// ordered by host and GPU, and there are at most 256.
+    #[serde(default)]
+    #[schema(required)]
+    pub gpu_holders: Vec<GpuHolderStatus>,
+    /// What to change if this endpoint waits for GPUs that another would never give up, or `null`.
+    #[serde(default)]
+    #[schema(required)]
+    pub gpu_advice: Option<String>,
+}
+
+/// The GPUs of one launch, and how long it keeps them.
+#[derive(Debug, Clone, Serialize, Deserialize, ToSchema)]
+#[schema(as = GpuHolder)]
+pub struct GpuHolderStatus {
+    /// The `ssh` host that has the GPUs, or `null` for the gateway's own machine.
+    #[schema(required)]
+    pub host: Option<String>,
+    /// The GPUs, as the config names them.
+    pub gpus: Vec<String>,
+    /// The endpoint that holds them.
+    pub endpoint: String,
+    /// The id of the launch that holds them.
+    #[schema(value_type = String)]
+    pub launch: LaunchId,
+    /// What has to happen before the launch gives them up. The text follows the word "until".
+    pub until: String,
+    /// The time until the launch can give them up if it gets no more requests, in seconds, or `null`
+    /// if that is not known.
+    #[schema(required)]
+    pub seconds_left: Option<f64>,
+    /// The waiting endpoint that gets the GPUs next, or `null`.
+    #[schema(required)]
+    pub promised_to: Option<String>,
 }
 
 /// The status of a group, which is one kind of worker that usher can start.
@@ -83,6 +117,11 @@ pub struct GroupStatus {
     /// Why the provider cannot list its workers, or `null` if it can.
     #[schema(required)]
     pub list_error: Option<String>,
+    /// A sentence for each of the group's `ssh` hosts that cannot be reached, or on which the last
+    /// worker failed.
+    #[serde(default)]
+    #[schema(required)]
+    pub host_errors: Vec<String>,
     /// The rollout of the group's new definition, or `null` if none is under way or halted.
     #[serde(default)]
     #[schema(required)]

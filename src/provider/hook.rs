@@ -7,35 +7,19 @@
 //! hook other than `list` that exits with 0 and prints `{"error": "…"}` has refused, and promises
 //! that it created nothing. After any other failure of a hook that has run, its outcome is unknown.
 
-use std::{
-    io,
-    process::{ExitStatus, Stdio},
-    time::Duration,
-};
+use std::time::Duration;
 
-use nix::{
-    sys::signal::{Signal, killpg},
-    unistd::Pid,
-};
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
-use tokio::{
-    io::{AsyncRead, AsyncReadExt, AsyncWriteExt},
-    process::Child,
-    time::timeout,
-};
 
 use super::{
-    LaunchList, ListedState, MAX_OUTPUT_BYTES, Provider, ProviderError, ProviderFuture,
-    environment::command_with_named_variables, launch_spec::LaunchSpec,
+    LaunchList, ListedState, Provider, ProviderError, ProviderFuture,
+    environment::command_with_named_variables,
+    launch_spec::LaunchSpec,
+    subprocess::{ProgramInput, Subprocess},
 };
 use crate::{config::Hooks, protocol::ids::LaunchId};
 
-/// How much of a hook's standard output is sure to be kept. A list may cover a whole cloud account.
-const MAX_REPLY_BYTES: usize = 8 << 20;
-/// How long output is still read after a hook has exited. Something that the hook started in the
-/// background may keep the pipes open for ever, so it is the exit that ends a call.
-const READ_AFTER_EXIT: Duration = Duration::from_millis(200);
 /// This is longer than for other providers, since each list runs a command that may call a cloud.
 const LIST_INTERVAL: Duration = Duration::from_secs(10);
 /// Some tools put this byte order mark before UTF-8 text, and JSON does not allow it.
@@ -179,99 +163,20 @@ async fn run_hook(
     };
     let mut settings: Vec<_> = command.iter().map(String::as_str).collect();
     settings.extend(engine_texts);
-    let mut child = command_with_named_variables(program, &settings)
-        .args(arguments)
-        .stdin(Stdio::piped())
-        .stdout(Stdio::piped())
-        .stderr(Stdio::piped())
-        // A process group of its own lets the hook be killed together with its children.
-        .process_group(0)
-        .spawn()
-        .map_err(|error| {
-            ProviderError::Refused(format!("cannot run the {name} hook `{program}`: {error}"))
-        })?;
-
-    let mut kill_if_cancelled = KillGroupOnDrop::new(&child);
-    let mut stdout = Vec::new();
-    let mut stderr = Vec::new();
-    let status = communicate(&mut child, input, &mut stdout, &mut stderr).await;
-    kill_if_cancelled.disarm();
-
-    let status = status.map_err(|error| {
+    let mut hook = command_with_named_variables(program, &settings);
+    let input = ProgramInput::Line(input.to_string());
+    let running = Subprocess::spawn(hook.args(arguments), input).map_err(|error| {
+        ProviderError::Refused(format!("cannot run the {name} hook `{program}`: {error}"))
+    })?;
+    let output = running.finish().await.map_err(|error| {
         ProviderError::OutcomeUnknown(format!("the {name} hook was lost: {error}"))
     })?;
-    if status.success() {
-        return Ok(stdout);
+    if output.status.success() {
+        return Ok(output.stdout);
     }
-    let stderr = String::from_utf8_lossy(&stderr);
-    let last_line = stderr
-        .lines()
-        .rfind(|line| !line.trim().is_empty())
-        .unwrap_or("it gave no reason");
     Err(ProviderError::OutcomeUnknown(format!(
-        "the {name} hook failed ({status}): {last_line}"
+        "the {name} hook failed ({}): {}",
+        output.status,
+        output.last_error_line()
     )))
-}
-
-/// Writes the input to a child and collects its output, until the child exits.
-async fn communicate(
-    child: &mut Child,
-    input: Value,
-    stdout: &mut Vec<u8>,
-    stderr: &mut Vec<u8>,
-) -> io::Result<ExitStatus> {
-    let stdin_pipe = child.stdin.take();
-    let write_input = async move {
-        if let Some(mut pipe) = stdin_pipe {
-            // A hook need not read its input.
-            let _ = pipe.write_all(format!("{input}\n").as_bytes()).await;
-        }
-    };
-    let read_stdout = read_tail(child.stdout.take(), stdout, MAX_REPLY_BYTES);
-    let read_stderr = read_tail(child.stderr.take(), stderr, MAX_OUTPUT_BYTES);
-    let mut pipes = std::pin::pin!(async { tokio::join!(write_input, read_stdout, read_stderr) });
-    tokio::select! {
-        _ = &mut pipes => child.wait().await,
-        status = child.wait() => {
-            let _ = timeout(READ_AFTER_EXIT, pipes).await;
-            status
-        }
-    }
-}
-
-/// Reads a pipe to its end, and keeps at least the last `limit` bytes in `tail`.
-async fn read_tail(pipe: Option<impl AsyncRead + Unpin>, tail: &mut Vec<u8>, limit: usize) {
-    let Some(mut pipe) = pipe else { return };
-    while pipe.read_buf(tail).await.is_ok_and(|length| length > 0) {
-        // Trimming only at twice the limit avoids moving the buffer after every read.
-        if tail.len() > 2 * limit {
-            tail.drain(..tail.len() - limit);
-        }
-    }
-}
-
-/// Kills a hook and its children if the call is cancelled, as it is at its timeout.
-struct KillGroupOnDrop {
-    process_group: Option<Pid>,
-}
-
-impl KillGroupOnDrop {
-    fn new(group_leader: &Child) -> Self {
-        Self {
-            process_group: group_leader.id().map(|id| Pid::from_raw(id.cast_signed())),
-        }
-    }
-
-    /// Lets whatever the hook has left in the background run on.
-    fn disarm(&mut self) {
-        self.process_group = None;
-    }
-}
-
-impl Drop for KillGroupOnDrop {
-    fn drop(&mut self) {
-        if let Some(group) = self.process_group {
-            let _ = killpg(group, Signal::SIGKILL);
-        }
-    }
 }

@@ -1,20 +1,25 @@
 //! Providers: the ways to start and stop workers, behind one trait.
 //!
-//! They are local processes, Docker containers, Kubernetes pods, containers rented at a cloud, and
-//! the user's own commands (hooks). A provider only carries out calls about *launches*, the workers
-//! that the scaler has ordered. It finds each one again by its launch id, so a restarted gateway can
-//! manage the workers of the one before.
+//! They are processes here or over ssh, Docker containers, Kubernetes pods, containers rented at a
+//! cloud, and the user's own commands (hooks).
+//!
+//! A provider only carries out calls about *launches*, the workers that the scaler has ordered. It
+//! finds each one again by its launch id, so a restarted gateway can manage the workers of the one
+//! before.
 
 mod cloud;
 mod docker;
 mod engine_port;
 mod environment;
+mod executable;
 mod failure_log;
 mod hook;
 mod inner_ports;
 mod kubernetes;
 mod launch_spec;
 mod process;
+mod ssh;
+mod subprocess;
 
 use std::{
     collections::HashMap,
@@ -31,6 +36,7 @@ pub use self::{
     environment::{command_without_usher_env, withhold_variables},
     kubernetes::PodDiscovery,
     launch_spec::LaunchSpec,
+    ssh::{HOST_CALL, answer_host_call},
 };
 pub use crate::scaling::{ListedState, ProviderError};
 use crate::{config::ProviderConfig, protocol::ids::LaunchId};
@@ -112,6 +118,7 @@ pub fn from_config(
             Arc::new(kubernetes::KubernetesProvider::new(cluster))
         }
         ProviderConfig::Hook(hooks) => Arc::new(hooks.clone()),
+        ProviderConfig::Ssh(target) => Arc::new(ssh::SshProvider::new(target)?),
         ProviderConfig::Vast(_) | ProviderConfig::Runpod(_) => Arc::new(clouds.provider(config)?),
     };
     let log_dir = log_dir.into();

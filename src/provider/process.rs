@@ -6,6 +6,7 @@
 //! may have died before storing it.
 
 use std::{
+    collections::BTreeMap,
     fs::{self, File, OpenOptions},
     io::{self, Read, Seek, SeekFrom, Write},
     os::unix::fs::MetadataExt,
@@ -18,14 +19,20 @@ use nix::{
     sys::signal::{Signal, kill, killpg},
     unistd::{Pid, getpgid, getpgrp},
 };
-use tokio::time::{Instant, sleep};
+use tokio::{
+    process::Command,
+    time::{Instant, sleep},
+};
 
 use super::{
     LaunchList, ListedState, MAX_OUTPUT_BYTES, Provider, ProviderError, ProviderFuture,
     environment::command_with_named_variables, failure_log::create_log_dir,
     inner_ports::loopback_variables_of_process, launch_spec::LaunchSpec,
 };
-use crate::protocol::{control::LAUNCH_VARIABLE, ids::LaunchId};
+use crate::{
+    config::WorkerTemplate,
+    protocol::{control::LAUNCH_VARIABLE, ids::LaunchId},
+};
 
 /// How long a worker gets between SIGTERM and SIGKILL. A sidecar gives its engine 10 s of that.
 const KILL_AFTER: Duration = Duration::from_secs(15);
@@ -50,23 +57,13 @@ pub struct ProcessProvider {
 impl Provider for ProcessProvider {
     fn start<'a>(&'a self, spec: &'a LaunchSpec) -> ProviderFuture<'a, ()> {
         Box::pin(async move {
-            let program = spec
-                .group
-                .template
-                .command
-                .first()
-                .map_or("", String::as_str);
-            if which::which(program).is_err() {
-                return Err(ProviderError::Refused(format!(
-                    "cannot run `{program}`: it is not an executable file or on the PATH"
-                )));
-            }
-            self.spawn_sidecar(spec).map_err(|error| {
-                ProviderError::OutcomeUnknown(format!(
-                    "cannot start a sidecar with its log in {}: {error}",
-                    self.log_dir.display()
-                ))
-            })
+            let arguments = spec.supervisor_arguments();
+            self.start_sidecar(
+                &spec.id,
+                &spec.group.template,
+                &arguments,
+                &spec.supervisor_env(),
+            )
         })
     }
 
@@ -106,19 +103,44 @@ impl ProcessProvider {
         self.log_dir.join(format!("{id}.log"))
     }
 
-    /// Starts a sidecar with its output going to the launch's log, and leaves it running.
-    fn spawn_sidecar(&self, spec: &LaunchSpec) -> io::Result<()> {
+    /// Starts a sidecar with these arguments and variables, for the engine in `template`.
+    pub(super) fn start_sidecar(
+        &self,
+        id: &LaunchId,
+        template: &WorkerTemplate,
+        arguments: &[String],
+        env: &BTreeMap<String, String>,
+    ) -> Result<(), ProviderError> {
+        let program = template.command.first().map_or("", String::as_str);
+        let path = env.get("PATH").map(Into::into);
+        if which::which_in(program, path.or(std::env::var_os("PATH")), ".").is_err() {
+            return Err(ProviderError::Refused(format!(
+                "cannot run `{program}`: it is not an executable file or on the PATH"
+            )));
+        }
+        let inherited = std::env::vars_os().map(|(name, _)| name.to_string_lossy().into());
+        let mut sidecar =
+            command_with_named_variables(&self.usher_binary, &template.texts_for_engine());
+        sidecar
+            .args(arguments)
+            .envs(loopback_variables_of_process(template, inherited))
+            .envs(env);
+        self.spawn_with_log(id, &mut sidecar).map_err(|error| {
+            ProviderError::OutcomeUnknown(format!(
+                "cannot start a sidecar with its log in {}: {error}",
+                self.log_dir.display()
+            ))
+        })
+    }
+
+    /// Starts a program with its output going to the launch's log, and leaves it running.
+    fn spawn_with_log(&self, id: &LaunchId, command: &mut Command) -> io::Result<()> {
         create_log_dir(&self.log_dir)?;
         let log = OpenOptions::new()
             .append(true)
             .create(true)
-            .open(self.log_path(&spec.id))?;
-        let template = &spec.group.template;
-        let inherited = std::env::vars_os().map(|(name, _)| name.to_string_lossy().into());
-        command_with_named_variables(&self.usher_binary, &template.texts_for_engine())
-            .args(spec.supervisor_arguments())
-            .envs(loopback_variables_of_process(template, inherited))
-            .envs(spec.supervisor_env())
+            .open(self.log_path(id))?;
+        command
             .stdin(Stdio::null())
             .stdout(log.try_clone()?)
             .stderr(log)

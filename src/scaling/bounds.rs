@@ -4,7 +4,8 @@
 //!
 //! `max_workers` and `max_price_per_hour` count every launch from its order until its provider
 //! confirms that it is gone, a start that timed out included. They do not count workers that the
-//! scaler did not launch (*unmanaged* workers).
+//! scaler did not launch (*unmanaged* workers). A group's own `max_workers` also leaves out
+//! the launches that cannot be stopped because their `ssh` host is unreachable.
 
 use std::time::Instant;
 
@@ -90,17 +91,22 @@ impl Scaler {
 
     /// Returns how many more workers of a group may be started now.
     pub(super) fn room_in_group(&self, group: usize, now: Instant) -> u32 {
+        let by_gpus = self.groups[group].gpu_room.workers;
+        self.room_apart_from_gpus(group, now).min(by_gpus)
+    }
+
+    /// Returns how many more workers of a group could be started now if it had GPUs for them.
+    pub(super) fn room_apart_from_gpus(&self, group: usize, now: Instant) -> u32 {
         let state = &self.groups[group];
         if state.versions.is_blocked() || self.is_making_room() {
             return 0;
         }
         let by_endpoint = self.remaining_limits().affordable(state.config.price);
-        let launches = self.count_in_group(group, |_| true);
+        let launches = self.count_in_group(group, |launch| !self.is_stranded(launch));
         let by_group = state.config.max_workers.saturating_sub(launches);
         by_endpoint
             .min(by_group)
             .min(self.room_under_backoff(group, now))
-            .min(state.gpu_room.workers)
     }
 
     /// Returns how many starts a group's failures allow. A failure pauses the group, and allows
@@ -119,7 +125,7 @@ impl Scaler {
         });
         let failed_or_pending = self.count_in_group(group, |launch| {
             let is_pending = launch.is_active() && !launch.is_seen_to_work(now);
-            !launch.is_outdated && (launch.has_failed || is_pending)
+            !launch.is_outdated && (launch.has_failed || is_pending) && !self.is_stranded(launch)
         });
         (1 + working_since_failure).saturating_sub(failed_or_pending)
     }

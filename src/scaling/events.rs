@@ -82,10 +82,11 @@ impl Scaler {
                     self.log_warning(format!("a provider cannot list its workers: {error}"), now);
                 }
                 self.trust_stops(provider_index, now);
+                self.give_up_on_unjoined(provider_index, &error, now);
                 return;
             }
         };
-        self.list_errors.remove(&provider_index);
+        let is_back = self.list_errors.remove(&provider_index).is_some();
 
         // A launch that was stopped while the list was being made would look like an orphan.
         let is_newer_than_last_stop = self
@@ -103,6 +104,9 @@ impl Scaler {
         for (id, launch) in &mut self.launches {
             if launch.provider_index != provider_index {
                 continue;
+            }
+            if is_back {
+                launch.hasten_stop(now);
             }
             let listed = list.get(id);
             let had_old_template = launch.has_old_template;
@@ -191,6 +195,7 @@ impl Scaler {
             let is_stable = launch.is_seen_to_work(now) && now - launch.phase_since >= STABLE_AFTER;
             if is_stable && let Some(group) = launch.group {
                 self.groups[group].record_stable_worker(launch.ordered_at);
+                self.groups[group].record_stable_host(launch.provider_index, launch.ordered_at);
             }
         }
         for (id, event) in events {
@@ -251,7 +256,11 @@ impl Scaler {
                 let kind = launch.failure_kind();
                 group.record_failure(why.clone(), kind, launch.ordered_at, now);
                 launch.has_failed = true;
-                let pause = group.retry_in(now).unwrap_or_default().as_secs_f64();
+                let provider_index = launch.provider_index;
+                let ordered_at = launch.ordered_at;
+                self.record_host_failure(index, provider_index, &why, ordered_at, now);
+                let pause = self.groups[index].retry_in(now);
+                let pause = pause.unwrap_or_default().as_secs_f64();
                 let text = format!("{id} failed, and its group pauses for {pause:.0} s: {why}");
                 self.log_warning(text, now);
                 self.count_failure_in_rollout(index, id, kind, &why, now);

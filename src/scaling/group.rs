@@ -7,12 +7,16 @@
 //! an hour with no further failure.
 
 use std::{
+    collections::HashMap,
     sync::Arc,
     time::{Duration, Instant},
 };
 
 use super::versions::{GroupSetup, Versions};
-use crate::{config::Group, speed::Speed};
+use crate::{
+    config::{Group, SshHost},
+    speed::Speed,
+};
 
 /// A worker that has been ready for this long was not in a crash loop.
 pub const STABLE_AFTER: Duration = Duration::from_secs(60);
@@ -21,7 +25,7 @@ const FIRST_PAUSE: Duration = Duration::from_secs(1);
 /// The longest pause bounds how late a recovery is noticed.
 pub const LONGEST_PAUSE: Duration = Duration::from_secs(300);
 /// A backoff ends by itself after this long without another failure.
-const BACKOFF_EXPIRY: Duration = Duration::from_secs(1800);
+pub const BACKOFF_EXPIRY: Duration = Duration::from_secs(1800);
 
 /// One group's config, and what the scaler has learned about it.
 #[derive(Debug)]
@@ -40,7 +44,7 @@ pub struct GroupState {
     /// Requests that one worker runs at once, as last reported or else as configured.
     pub slots: Option<u32>,
     pub context: LearnedContext,
-    /// The room on the group's GPUs. The scaler's caller sets it.
+    /// The room on the group's GPUs. It is set at each step.
     pub gpu_room: GpuRoom,
     /// Output tokens a second that one worker makes, measured or else estimated. It is a
     /// placeholder of 1 until the scaler's first step.
@@ -55,6 +59,8 @@ pub struct GroupState {
     pub true_price: Option<f64>,
     /// Set from a failure until the group has recovered.
     pub backoff: Option<Backoff>,
+    /// The group's hosts on which the latest launch has failed.
+    pub host_failures: HashMap<SshHost, HostFailure>,
     /// Other groups are preferred until this time, because a stable worker of this one was lost.
     pub avoid_until: Option<Instant>,
     /// How many launches this scaler has ordered of the group.
@@ -84,7 +90,7 @@ pub struct GpuRoom {
 }
 
 impl GpuRoom {
-    /// The room of a group that lists no GPUs.
+    /// The room of a group that lists neither GPUs nor hosts.
     pub const UNLIMITED: Self = Self {
         workers: u32::MAX,
         may_grow: false,
@@ -104,6 +110,15 @@ pub struct Backoff {
     pub last_output: Option<String>,
     /// How many of the pauses were for a [`FailureKind::Crash`].
     pub crashes: u32,
+}
+
+/// The latest of a run of failed launches on one host.
+#[derive(Debug)]
+pub struct HostFailure {
+    pub failed_at: Instant,
+    /// How long after `failed_at` the host gets no worker.
+    pub pause: Duration,
+    pub error: String,
 }
 
 /// How far a failed launch got.
@@ -133,6 +148,7 @@ impl GroupState {
             resume_time: config.resume_time,
             true_price: None,
             backoff: None,
+            host_failures: HashMap::new(),
             avoid_until: None,
             launched: 0,
             failed: 0,
@@ -164,6 +180,7 @@ impl GroupState {
         // Any change to the group may be the fix for its failures.
         if self.config == earlier.config && self.revision == earlier.revision {
             self.backoff = earlier.backoff;
+            self.host_failures = earlier.host_failures;
         }
         if self.versions.configured.revision == earlier.versions.configured.revision {
             self.versions.template = earlier.versions.template;
@@ -175,6 +192,7 @@ impl GroupState {
     /// Changes to the definition that `versions` now calls for, and forgets the failures so far.
     pub fn switch_definition(&mut self) {
         self.backoff = None;
+        self.host_failures.clear();
         let definition = self.versions.in_use().clone();
         if definition.revision == self.revision {
             return;
@@ -186,7 +204,7 @@ impl GroupState {
         self.true_price = None;
         self.slots = self.config.template.slots;
         self.context = LearnedContext::default();
-        if !self.config.gpus.is_empty() {
+        if !self.config.gpus.is_empty() || self.hosts().next().is_some() {
             // The room for this definition's workers is known only at the next step.
             self.gpu_room = GpuRoom {
                 workers: 0,
@@ -250,11 +268,12 @@ impl GroupState {
             .take_if(|backoff| ordered_at >= backoff.failed_at);
     }
 
-    /// Clears `backoff` and `avoid_until` once they have run out.
+    /// Clears `backoff`, `avoid_until` and `host_failures` once they have run out.
     pub fn expire_penalties(&mut self, now: Instant) {
         self.backoff
             .take_if(|backoff| now - backoff.failed_at >= BACKOFF_EXPIRY);
         self.avoid_until.take_if(|until| *until <= now);
+        self.expire_host_failures(now);
     }
 
     /// Returns the rest of the group's pause, or `None` if it is not paused.

@@ -19,6 +19,7 @@
 //! | turn that load into a capacity target | `target` |
 //! | judge the groups' new definitions | `rollout`, `versions` |
 //! | start, replace and release workers | `grow`, `update`, `shrink`, `mix`, `bounds` |
+//! | give new workers a host and GPUs, and give GPUs up | `gpus`, `hosts` |
 //! | explain the result | `reason`, `status` |
 //!
 //! `configure` applies a reload, and `prices` what a cloud charges. `election` stands apart: it
@@ -34,8 +35,10 @@ mod context;
 mod demand;
 mod election;
 mod events;
+mod gpus;
 mod group;
 mod grow;
+mod hosts;
 mod launch;
 mod mix;
 mod observe;
@@ -60,6 +63,7 @@ use self::{
     capacity::CapacityModel,
     context::ContextDemand,
     demand::Demand,
+    gpus::GpuSharing,
     group::GroupState,
     launch::{Launch, LaunchPhase, REJOIN_TIMEOUT, StartKind},
     reason::Reason,
@@ -67,7 +71,7 @@ use self::{
 pub use self::{
     configure::{AdoptedLaunch, Placement},
     election::{Election, GatewayLiveness, LEASE_TERM, Lease},
-    group::GpuRoom,
+    gpus::GpuLedger,
     order::{ListedState, Order, ProviderCall, ProviderError},
     request_lengths::RecentContexts,
     snapshot::{PoolSnapshot, TrafficTotals, WorkerSnapshot},
@@ -76,10 +80,7 @@ pub use self::{
         VersionRecord, is_in_doubt,
     },
 };
-use crate::{
-    config::{Group, ScalingConfig},
-    protocol::ids::LaunchId,
-};
+use crate::{config::ScalingConfig, protocol::ids::LaunchId};
 
 /// How often the caller must call [`Scaler::step`].
 pub const STEP_INTERVAL: Duration = Duration::from_millis(250);
@@ -104,6 +105,7 @@ pub struct Scaler {
     capacity_model: CapacityModel,
     demand: Demand,
     context_demand: ContextDemand,
+    sharing: GpuSharing,
     /// Output tokens a second that the ready workers which this scaler did not launch can make.
     unmanaged_capacity: f64,
 
@@ -181,6 +183,7 @@ impl Scaler {
             capacity_model: CapacityModel::new(),
             demand: Demand::default(),
             context_demand: ContextDemand::default(),
+            sharing: GpuSharing::default(),
             unmanaged_capacity: 0.0,
 
             request_count: 0,
@@ -207,8 +210,14 @@ impl Scaler {
         }
     }
 
-    /// Makes one round of decisions, and returns the orders to carry out.
+    /// Makes one round of decisions, and returns the orders to carry out. GPUs set no limit here;
+    /// see [`Self::step_with_gpus`].
     pub fn step(&mut self, snapshot: PoolSnapshot, now: Instant) -> Vec<Order> {
+        self.decide(snapshot, now);
+        self.take_orders(now)
+    }
+
+    fn decide(&mut self, snapshot: PoolSnapshot, now: Instant) {
         self.add_up_spending(now);
         self.observe_contexts(&snapshot, now);
         let sample = self.observe_pool(snapshot, now);
@@ -229,8 +238,11 @@ impl Scaler {
             self.log_info(reason.to_string(), now);
         }
         self.reason = reason;
-        self.next_ready_in = self.estimate_next_ready(now);
+    }
 
+    /// Ends a step, and returns the orders that follow from its decisions.
+    fn take_orders(&mut self, now: Instant) -> Vec<Order> {
+        self.next_ready_in = self.estimate_next_ready(now);
         self.queue_comparisons();
         self.queue_launch_orders(now);
         std::mem::take(&mut self.orders)
@@ -240,30 +252,6 @@ impl Scaler {
     /// 15 s), or `None` if no worker that is likely to work is on its way.
     pub fn ready_in(&self) -> Option<Duration> {
         self.next_ready_in
-    }
-
-    /// Asks `room_for` how many more workers of each group fit on its free GPUs. Only the caller can
-    /// know, since groups and endpoints may share GPUs. Call it before each step, or never for no
-    /// limit.
-    pub fn set_gpu_room(&mut self, room_for: impl Fn(&Group) -> GpuRoom) {
-        for group in &mut self.groups {
-            group.gpu_room = room_for(&group.config);
-        }
-    }
-
-    /// Lists the launches that have gone since the last step. The caller must free their GPUs before
-    /// [`Self::set_gpu_room`], or the next step would find the launches gone and their GPUs taken.
-    pub fn newly_gone(&self) -> impl Iterator<Item = &LaunchId> {
-        self.orders.iter().filter_map(|order| match order {
-            Order::Forget(id) => Some(id),
-            _ => None,
-        })
-    }
-
-    /// Returns whether a worker is being replaced or is leaving, so that GPUs will soon be free.
-    pub fn will_free_gpus(&self) -> bool {
-        let mut launches = self.launches.values();
-        launches.any(|launch| launch.replaces.is_some() || launch.is_leaving())
     }
 
     /// Makes every later step drain and stop all workers.

@@ -7,7 +7,7 @@
 
 use std::{fmt, sync::Arc, time::Instant};
 
-use super::{Scaler, launch::LaunchPhase, mix::Goal, target::ScalingTarget};
+use super::{Scaler, group::GroupState, launch::LaunchPhase, mix::Goal, target::ScalingTarget};
 
 /// Why the pool has its present size.
 #[derive(Debug, Clone, PartialEq)]
@@ -47,6 +47,8 @@ pub enum GrowthLimit {
     /// Another worker would exceed `max_price_per_hour`.
     Budget,
     Gpus,
+    /// The group of this name would have room on hosts that cannot be used.
+    Hosts(Arc<str>),
     /// The group of this name is backing off after failures.
     FailingGroup(Arc<str>),
     /// The rollout of the group of this name is halted, and its previous definition is not known.
@@ -121,6 +123,7 @@ impl fmt::Display for GrowthLimit {
             Self::MaxWorkers => write!(f, "max_workers allows no more"),
             Self::Budget => write!(f, "max_price_per_hour allows no more"),
             Self::Gpus => write!(f, "other workers have the GPUs"),
+            Self::Hosts(name) => write!(f, "group {name} cannot use some of its hosts"),
             Self::FailingGroup(name) => write!(f, "group {name} is failing, and is tried slowly"),
             Self::HaltedGroup(name) => write!(f, "the rollout of group {name} is halted"),
         }
@@ -234,7 +237,15 @@ impl Scaler {
             .iter()
             .all(|group| group.gpu_room.workers == 0)
         {
-            GrowthLimit::Gpus
+            let lacks_hosts = |group: &&GroupState| {
+                let mut hosts = group.hosts();
+                hosts.any(|(_, provider_index)| self.list_errors.contains_key(&provider_index))
+            };
+            if groups_below_max.iter().all(lacks_hosts) {
+                GrowthLimit::Hosts(groups_below_max[0].config.name.clone())
+            } else {
+                GrowthLimit::Gpus
+            }
         } else if groups_below_max
             .iter()
             .any(|group| self.remaining_limits().affordable(group.config.price) == 0)

@@ -60,6 +60,8 @@ impl Scaler {
             groups: groups.collect(),
             launches: launches.collect(),
             decisions: decisions.collect(),
+            gpu_holders: self.sharing.view.holders(now),
+            gpu_advice: self.sharing.view.advice(),
         }
     }
 
@@ -99,7 +101,7 @@ impl Scaler {
         let wait = match shortest_wait {
             Some(wait) => wait,
             None if self.is_room_about_to_open() => Duration::ZERO,
-            None => return None,
+            None => self.sharing.view.gpus_expected_in(now)?,
         };
         let seconds = wait.as_secs_f64().ceil();
         let seconds = seconds.clamp(MIN_RETRY_SECONDS, MAX_RETRY_SECONDS);
@@ -136,6 +138,8 @@ impl Scaler {
         let group = &self.groups[index];
         let backoff = group.backoff.as_ref();
         let is_measured = group.speed.is_some();
+        let list_error = self.list_errors.get(&group.provider_index);
+        let has_hosts = group.hosts().next().is_some();
         GroupStatus {
             name: group.config.name.to_string(),
             provider: group.config.provider.name().into(),
@@ -149,7 +153,8 @@ impl Scaler {
             last_failure: backoff.map(|backoff| backoff.last_error.clone()),
             last_output: backoff.and_then(|backoff| backoff.last_output.clone()),
             retry_in_seconds: group.retry_in(now).map(|pause| pause.as_secs_f64()),
-            list_error: self.list_errors.get(&group.provider_index).cloned(),
+            list_error: list_error.filter(|_| !has_hosts).cloned(),
+            host_errors: self.host_errors(index),
             rollout: self.rollout_status(index),
         }
     }

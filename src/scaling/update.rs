@@ -122,7 +122,7 @@ impl Scaler {
     fn is_pool_settled(&self, now: Instant) -> bool {
         self.launches.values().all(|launch| match launch.phase {
             LaunchPhase::Serving => launch.is_outdated || self.can_take_over(launch, now),
-            phase => phase == LaunchPhase::Spare,
+            phase => phase == LaunchPhase::Spare || self.is_stranded(launch),
         })
     }
 

@@ -3,7 +3,7 @@
 
 use crate::{
     protocol::{
-        scaling::{GroupStatus, RolloutState, ScalingStatus},
+        scaling::{GpuHolderStatus, GroupStatus, RolloutState, ScalingStatus},
         status::WorkerState,
     },
     report::table::{format_number, table},
@@ -56,6 +56,11 @@ pub fn render_scaling(scaling: &ScalingStatus) -> String {
     lines.push(table(GROUP_HEADINGS, rows));
     lines.extend(scaling.groups.iter().flat_map(rollout_lines));
     lines.extend(scaling.groups.iter().flat_map(failure_lines));
+    if !scaling.gpu_holders.is_empty() {
+        let rows = scaling.gpu_holders.iter().map(gpu_row);
+        lines.push(table(["GPUs", "endpoint", "worker", "held until"], rows));
+    }
+    lines.extend(scaling.gpu_advice.clone());
 
     let first_shown = scaling.decisions.len().saturating_sub(DECISIONS_SHOWN);
     for decision in &scaling.decisions[first_shown..] {
@@ -84,6 +89,26 @@ fn group_row(scaling: &ScalingStatus, group: &GroupStatus) -> [String; 9] {
         group.launched.to_string(),
         group.failed.to_string(),
         format!("{:.2}", group.dollars_spent),
+    ]
+}
+
+fn gpu_row(holder: &GpuHolderStatus) -> [String; 4] {
+    let mut gpus = holder.gpus.join(",");
+    if let Some(host) = &holder.host {
+        gpus = format!("{gpus} on {host}");
+    }
+    let detail = match (&holder.promised_to, holder.seconds_left) {
+        (Some(endpoint), _) => format!("; {endpoint} is next"),
+        (None, Some(seconds)) if seconds > 0.0 => {
+            format!(", in {:.0} s at the earliest", seconds.ceil())
+        }
+        _ => String::new(),
+    };
+    [
+        gpus,
+        holder.endpoint.clone(),
+        holder.launch.display_name(),
+        format!("{}{detail}", holder.until),
     ]
 }
 
@@ -120,7 +145,7 @@ fn rollout_lines(group: &GroupStatus) -> Vec<String> {
 }
 
 /// Returns a group's last failure, the failed engine's last output, and any error in listing the
-/// group's workers.
+/// group's workers or in using its hosts.
 fn failure_lines(group: &GroupStatus) -> Vec<String> {
     let name = &group.name;
     let mut lines = Vec::new();
@@ -136,6 +161,11 @@ fn failure_lines(group: &GroupStatus) -> Vec<String> {
     }
     if let Some(error) = &group.list_error {
         lines.push(format!("{name} cannot be listed: {error}"));
+    }
+    for error in &group.host_errors {
+        if group.last_failure.as_ref() != Some(error) {
+            lines.push(format!("{name} avoids a host: {error}"));
+        }
     }
     lines
 }

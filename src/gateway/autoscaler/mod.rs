@@ -10,7 +10,6 @@
 
 mod cloud_keys;
 mod controller;
-mod gpus;
 mod plan;
 mod redactor;
 mod root_cause;
@@ -24,12 +23,12 @@ use std::{
 };
 
 use futures_util::future::join_all;
+use parking_lot::Mutex;
 use tokio::{sync::watch, task::JoinHandle, time::sleep};
 use tokio_util::sync::CancellationToken;
 
 use self::{
     controller::{Controller, Stored},
-    gpus::GpuAllocator,
     plan::ControllerPlan,
     version_book::VersionBook,
 };
@@ -38,7 +37,7 @@ pub use self::{
     plan::GatewayAddress,
 };
 use super::{cluster::Leadership, endpoints::ConfigSnapshot, store_errors::StoreErrors};
-use crate::scaling::STEP_INTERVAL;
+use crate::scaling::{GpuLedger, STEP_INTERVAL};
 
 /// How long a stopping leader waits before it leaves its workers to a standby, which is another
 /// gateway that can take them over. Gateways are often stopped together, and this gives a standby
@@ -50,7 +49,7 @@ pub struct Autoscaler {
     context: Arc<ControllerContext>,
     address: GatewayAddress,
     store_errors: Arc<StoreErrors>,
-    gpus: Arc<GpuAllocator>,
+    gpus: Arc<Mutex<GpuLedger>>,
     config: watch::Receiver<Arc<ConfigSnapshot>>,
     leadership: watch::Receiver<Option<Leadership>>,
     /// The controllers by their endpoint's name.

@@ -102,11 +102,12 @@ impl GroupPlan {
         let address = &urls.address;
         let template = &group.template;
         // A hook, which is the user's own command, may start its workers on any machine, and so
-        // does a cloud. So they get an address that is not local, if the config has one.
+        // do ssh and the clouds. So they get an address that is not local, if the config has one.
         let remote_url = match group.provider {
-            ProviderConfig::Hook(_) | ProviderConfig::Vast(_) | ProviderConfig::Runpod(_) => {
-                urls.public_url.as_ref().or(urls.advertise.as_ref())
-            }
+            ProviderConfig::Hook(_)
+            | ProviderConfig::Ssh(_)
+            | ProviderConfig::Vast(_)
+            | ProviderConfig::Runpod(_) => urls.public_url.as_ref().or(urls.advertise.as_ref()),
             _ => None,
         };
         let gateway_url = template

@@ -131,14 +131,19 @@ impl VersionBook {
     }
 }
 
-/// Gives a previous definition the name and bounds that the config now sets, and its GPUs if those
-/// can serve it. The prices and timeouts stay, since they go with the definition.
+/// Gives a previous definition the name and bounds that the config now sets, its GPUs if those can
+/// serve it, and its hosts with their `call_timeout`. The prices and other timeouts stay, since they
+/// go with the definition.
 fn with_present_bounds(mut previous: Group, configured: &Group) -> Group {
     previous.name = configured.name.clone();
     previous.min_workers = configured.min_workers;
     previous.max_workers = configured.max_workers;
     if !previous.gpus.is_empty() && configured.gpus.len() >= previous.gpus_per_worker as usize {
         previous.gpus.clone_from(&configured.gpus);
+    }
+    if !previous.provider.hosts().is_empty() && !configured.provider.hosts().is_empty() {
+        previous.provider = configured.provider.clone();
+        previous.call_timeout = configured.call_timeout;
     }
     previous
 }

@@ -86,7 +86,7 @@ impl Scaler {
     }
 
     /// Lists the groups that are not known to be too small, in the order in which to try them.
-    fn groups_that_may_hold(&self, tokens: u32) -> Vec<usize> {
+    pub(in crate::scaling) fn groups_that_may_hold(&self, tokens: u32) -> Vec<usize> {
         let mut groups = Vec::from_iter(0..self.groups.len());
         groups.retain(|&group| {
             let state = &self.groups[group];

@@ -141,6 +141,10 @@ pub struct Launch {
     pub may_be_starting_until: Option<Instant>,
     /// The outdated launch that will be released once this one can take over.
     pub replaces: Option<LaunchId>,
+    /// Since when the worker has been started and without requests, as far as the steps have seen.
+    pub idle_since: Option<Instant>,
+    /// Whether the launch was released to give its GPUs to another endpoint.
+    pub is_yielding: bool,
     pub phase: LaunchPhase,
     /// When the launch entered its phase.
     pub phase_since: Instant,
@@ -193,6 +197,8 @@ impl Launch {
             has_yet_to_pass: false,
             may_be_starting_until: None,
             replaces: None,
+            idle_since: None,
+            is_yielding: false,
             phase,
             phase_since: now,
             phase_reason: String::new(),
@@ -242,8 +248,9 @@ impl Launch {
         let has_listed_gpus = self.gpus.as_ref().is_none_or(|gpus| {
             gpus.is_empty() == listed.is_empty() && gpus.iter().all(|gpu| listed.contains(gpu))
         });
+        let has_listed_place = has_listed_gpus && group.lists_host_of(self.provider_index);
         self.is_outdated =
-            self.revision != group.revision || self.has_old_template || !has_listed_gpus;
+            self.revision != group.revision || self.has_old_template || !has_listed_place;
         self.has_yet_to_pass &= !self.is_outdated && group.versions.proof.is_some();
         if self.is_outdated {
             self.replaces = None;

@@ -91,6 +91,13 @@ impl Launch {
         (self.is_stop_unconfirmed && !self.has_outlived_a_stop).then_some(Event::Gone)
     }
 
+    /// Makes the next attempt at a failing stop due at once.
+    pub fn hasten_stop(&mut self, now: Instant) {
+        if self.is_stop_failing() && self.call_due_at.is_some() {
+            self.call_due_at = Some(now);
+        }
+    }
+
     /// Schedules another attempt to stop the launch, after a pause that doubles each time.
     fn retry_stop(&mut self, error: &str, now: Instant) -> Event {
         let pause = next_pause(self.stop_retry_pause);

@@ -3,9 +3,11 @@
 mod context;
 mod evidence;
 mod fallbacks;
+mod hosts;
 mod lifecycle;
 mod machine;
 mod property;
 mod rollouts;
+mod shared_gpus;
 mod simulation;
 mod sizing;

@@ -248,10 +248,12 @@ impl Simulation {
                     config: config.clone(),
                     revision,
                     provider_index,
+                    host_providers: Vec::new(),
                 });
             setups.push(GroupSetup {
                 revision: self.revision.clone(),
                 provider_index,
+                host_providers: Vec::new(),
                 previous,
                 record,
             });
@@ -273,6 +275,11 @@ impl Simulation {
 
     /// Advances the clock by one step of the scaler, and carries out its orders.
     pub fn step(&mut self) {
+        self.step_by(Scaler::step);
+    }
+
+    /// Like [`Self::step`], with `step` in place of [`Scaler::step`].
+    pub fn step_by(&mut self, step: impl FnOnce(&mut Scaler, PoolSnapshot, Instant) -> Vec<Order>) {
         self.now += STEP_INTERVAL;
         self.steps += 1;
         self.answer_calls();
@@ -282,7 +289,7 @@ impl Simulation {
             }
         }
         let snapshot = self.serve_traffic();
-        for order in self.scaler.step(snapshot, self.now) {
+        for order in step(&mut self.scaler, snapshot, self.now) {
             match order {
                 Order::Call {
                     call,

@@ -28,8 +28,10 @@ use crate::config::Group;
 pub struct Definition {
     pub config: Group,
     pub revision: Arc<str>,
-    /// The caller's index of the provider that starts the workers.
+    /// The caller's index of the provider that starts the workers. With hosts, it is the first's.
     pub provider_index: usize,
+    /// The index of the provider of each of the definition's hosts, if it has any.
+    pub host_providers: Vec<usize>,
 }
 
 /// What the scaler has to be told of a group besides its config.
@@ -39,6 +41,8 @@ pub struct GroupSetup {
     pub revision: Arc<str>,
     /// The caller's index of the configured definition's provider.
     pub provider_index: usize,
+    /// The index of the provider of each of the configured definition's hosts, if it has any.
+    pub host_providers: Vec<usize>,
     /// The proven definition, if it differs from the configured one and is still known.
     pub previous: Option<Definition>,
     pub record: VersionRecord,
@@ -102,6 +106,7 @@ impl Versions {
                 config,
                 revision: setup.revision,
                 provider_index: setup.provider_index,
+                host_providers: setup.host_providers,
             },
             previous: setup.previous.filter(|_| !is_halted_without_previous),
             template: record.halt.as_ref().and_then(|halt| halt.template.clone()),

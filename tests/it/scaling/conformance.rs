@@ -57,6 +57,18 @@ mod hook {
     provider_test!(Hook, a_spare_outlasts_a_restart_and_resumes);
 }
 
+mod ssh {
+    provider_tests!(
+        #[ignore = "needs sshd"]
+        Ssh
+    );
+    provider_test!(
+        #[ignore = "needs sshd"]
+        Ssh,
+        a_spare_outlasts_a_restart_and_resumes
+    );
+}
+
 mod docker {
     provider_tests!(
         #[ignore = "needs Docker and USHER_TEST_IMAGE"]

@@ -14,6 +14,8 @@ mod mock_cloud;
 mod plan;
 mod process;
 mod rollouts;
+mod shared_gpus;
+mod ssh;
 mod unserved;
 
 use std::{
@@ -39,6 +41,7 @@ const HOOK: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/config/hook.py");
 enum Provider {
     Process,
     Hook,
+    Ssh,
     Docker,
     Kubernetes,
     Cloud(MockAccount),
@@ -68,6 +71,12 @@ impl Provider {
             Self::Cloud(account) => {
                 let keys = account.group_toml();
                 format!("{keys}\ncommand = ['{USHER}', {engine_arguments}]")
+            }
+            Self::Ssh => {
+                // Each test runs on a thread of its own, so it gets a server that ends with it.
+                thread_local!(static SSHD: Sshd = Sshd::start(""));
+                let host = SSHD.with(Sshd::group_keys);
+                format!("provider = 'ssh'\n{host}\ncommand = ['{USHER}', {engine_arguments}]")
             }
             Self::Docker => {
                 let image = std::env::var("USHER_TEST_IMAGE")
@@ -106,10 +115,15 @@ struct ScaledPool {
 impl ScaledPool {
     /// Starts a gateway whose group has a unique name. See [`Self::start_named`] for the arguments.
     async fn start(scaling_toml: &str, group_toml: &str) -> Self {
+        Self::start_named(Self::unique_group(), scaling_toml, group_toml).await
+    }
+
+    /// Returns a name that no other test's group has. A further group whose name is this, `-` and
+    /// more is cleaned up with the first.
+    fn unique_group() -> String {
         static NEXT: AtomicU32 = AtomicU32::new(0);
         let number = NEXT.fetch_add(1, Ordering::Relaxed);
-        let group = format!("t{}x{number}", std::process::id());
-        Self::start_named(group, scaling_toml, group_toml).await
+        format!("t{}x{number}", std::process::id())
     }
 
     /// Starts a gateway. `scaling_toml` is the body of its `[endpoints.scaling]` table, and

@@ -10,6 +10,7 @@ mod mock;
 mod process;
 mod sidecar;
 mod socket;
+mod sshd;
 mod topology;
 mod wait;
 
@@ -17,5 +18,5 @@ pub use serde_json::{Value, json};
 
 pub use self::{
     client::*, engine::*, forwarder::*, gateway::*, load::*, mock::*, process::*, sidecar::*,
-    socket::*, topology::*, wait::*,
+    socket::*, sshd::*, topology::*, wait::*,
 };

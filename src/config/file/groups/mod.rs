@@ -2,6 +2,7 @@
 
 mod cloud;
 mod provider;
+mod ssh;
 mod template;
 
 use std::{
@@ -70,6 +71,9 @@ pub struct GroupTable {
     list: Option<Vec<Scalar>>,
     suspend: Option<Vec<Scalar>>,
     resume: Option<Vec<Scalar>>,
+    hosts: Option<Vec<Scalar>>,
+    ssh_options: Option<Vec<Scalar>>,
+    ssh_config: Option<Scalar>,
     api_key: Option<Scalar>,
     api_url: Option<Scalar>,
     call_gap: Option<Scalar>,
@@ -102,8 +106,12 @@ impl GroupTable {
         group.template = self.check_template()?;
         group.max_model_len = read!(self.max_model_len, values::positive_count)
             .or_else(|| context_flag::context_length(&group.template.command));
-        if let ProviderConfig::Kubernetes(_) = group.provider {
-            self.add_pod_settings(&mut group)?;
+        match group.provider {
+            ProviderConfig::Kubernetes(_) => self.add_pod_settings(&mut group)?,
+            ProviderConfig::Ssh(_) => {
+                group.template.tunnel = self.sidecar_port.is_none() && self.relay != Some(false);
+            }
+            _ => {}
         }
         self.add_rental_settings(&mut group)?;
 
@@ -117,6 +125,7 @@ impl GroupTable {
             None => self.implied_max_workers(&group, scaling)?,
         };
         self.check_gpus(&group)?;
+        self.check_host_ports(&group)?;
         self.check_other_rules(&group)?;
         Ok(group)
     }
@@ -124,15 +133,19 @@ impl GroupTable {
     /// Returns how many workers the listed GPUs can hold, or `None` if the table has no `gpus`.
     fn workers_that_fit_gpus(&self, group: &Group) -> Option<u32> {
         let gpus = self.gpus.as_ref()?;
-        Some(gpus.len() as u32 / group.gpus_per_worker)
+        let machines = group.provider.hosts().len().max(1) as u32;
+        Some(gpus.len() as u32 / group.gpus_per_worker * machines)
     }
 
-    /// Returns the default for `max_workers`: what the GPUs hold, or else the endpoint's
-    /// `max_workers`, or else what the endpoint's budget pays for, rounded up. Fails if none of
-    /// these gives a limit.
+    /// Returns the default for `max_workers`: what the GPUs hold, or else one for each host, or else
+    /// the endpoint's `max_workers`, or else what the endpoint's budget pays for, rounded up. Fails
+    /// if none of these gives a limit.
     fn implied_max_workers(&self, group: &Group, scaling: &ScalingConfig) -> Result<u32, Problem> {
         if let Some(count) = self.workers_that_fit_gpus(group) {
             return Ok(count);
+        }
+        if let hosts @ 1.. = group.provider.hosts().len() {
+            return Ok(hosts as u32);
         }
         if scaling.max_workers < u32::MAX {
             return Ok(scaling.max_workers);

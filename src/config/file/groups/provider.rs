@@ -11,7 +11,15 @@ use crate::{
     text::choose,
 };
 
-const PROVIDERS: [&str; 6] = ["process", "docker", "kubernetes", "hook", "vast", "runpod"];
+const PROVIDERS: [&str; 7] = [
+    "process",
+    "docker",
+    "kubernetes",
+    "hook",
+    "ssh",
+    "vast",
+    "runpod",
+];
 const CLOUDS: &[&str] = &["vast", "runpod"];
 const DEFAULT_DOCKER_SOCKET: &str = "/var/run/docker.sock";
 
@@ -27,6 +35,7 @@ impl GroupTable {
             "process" => self.check_process(),
             "docker" => self.check_docker(),
             "kubernetes" => self.check_kubernetes(),
+            "ssh" => self.check_ssh(),
             "vast" => self.check_vast(),
             "runpod" => self.check_runpod(),
             _ => self.check_hooks(),
@@ -36,7 +45,7 @@ impl GroupTable {
     fn refuse_keys_of_other_providers(&self, provider: &str) -> Result<(), Problem> {
         // Each entry is a key, whether the table sets it, and the providers that accept it.
         let keys: [(&str, bool, &[&str]); _] = [
-            ("gpus", self.gpus.is_some(), &["process", "docker"]),
+            ("gpus", self.gpus.is_some(), &["process", "docker", "ssh"]),
             (
                 "image",
                 self.image.is_some(),
@@ -64,6 +73,9 @@ impl GroupTable {
             ("list", self.list.is_some(), &["hook"]),
             ("suspend", self.suspend.is_some(), &["hook"]),
             ("resume", self.resume.is_some(), &["hook"]),
+            ("hosts", self.hosts.is_some(), &["ssh"]),
+            ("ssh_options", self.ssh_options.is_some(), &["ssh"]),
+            ("ssh_config", self.ssh_config.is_some(), &["ssh"]),
             ("api_key", self.api_key.is_some(), CLOUDS),
             ("api_url", self.api_url.is_some(), CLOUDS),
             ("call_gap", self.call_gap.is_some(), CLOUDS),

@@ -84,11 +84,11 @@ export function troubledEndpoints(endpoints) {
 }
 
 /**
- * Returns why a group's workers cannot be listed or started, or `null` if they can.
+ * Returns why a group's workers cannot all be listed or started, or `null` if they can.
  * @param {Group} group
  */
 export function groupError(group) {
-  return group.list_error ?? group.last_failure;
+  return group.list_error ?? group.last_failure ?? group.host_errors.at(0) ?? null;
 }
 
 /**

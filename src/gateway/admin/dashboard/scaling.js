@@ -1,4 +1,4 @@
-// The section of an endpoint's page that shows its scaler: its groups and its decisions.
+// The section of an endpoint's page that shows its scaler: its groups, its GPUs and its decisions.
 
 import { findPart, renderList, setTexts } from "./dom.js";
 import { formatIfKnown, formats } from "./formats.js";
@@ -21,6 +21,17 @@ import { groupError, hasRolloutProblem } from "./health.js";
  * @property {Group[]} groups
  * @property {Launch[]} launches
  * @property {{seconds_ago: number, text: string}[]} decisions The latest decisions, oldest first.
+ * @property {GpuHolder[]} gpu_holders
+ * @property {string | null} gpu_advice
+ *
+ * @typedef {object} GpuHolder A launch, of any endpoint, that has GPUs which this one lists.
+ * @property {string | null} host
+ * @property {string[]} gpus
+ * @property {string} endpoint
+ * @property {string} launch
+ * @property {string} until
+ * @property {number | null} seconds_left
+ * @property {string | null} promised_to
  *
  * @typedef {object} Group
  * @property {string} name
@@ -36,6 +47,7 @@ import { groupError, hasRolloutProblem } from "./health.js";
  * @property {string | null} last_output
  * @property {number | null} retry_in_seconds
  * @property {string | null} list_error
+ * @property {string[]} host_errors
  * @property {Rollout | null} rollout
  *
  * @typedef {object} Rollout The replacement of a group's workers by those of a new definition.
@@ -57,6 +69,7 @@ export function drawScaling(section, scaling) {
     load: `${formats.count(scaling.load)} / ${formats.count(scaling.capacity)} tokens/s`,
     waiting: formats.count(scaling.waiting),
     price: formats.dollars(scaling.price_per_hour) + budget,
+    gpuAdvice: scaling.gpu_advice,
   });
 
   const groups = new Map(scaling.groups.map((group) => [group.name, group]));
@@ -64,6 +77,26 @@ export function drawScaling(section, scaling) {
     drawGroup(element, group, scaling.launches);
   });
   drawDecisions(findPart(section, "decisions"), scaling.decisions);
+
+  findPart(section, "gpus").hidden = scaling.gpu_holders.length === 0;
+  const holders = new Map(scaling.gpu_holders.map((holder) => [holder.launch, holder]));
+  renderList(findPart(section, "holders"), "gpu-holder", holders, drawGpuHolder);
+}
+
+/** @type {(element: HTMLElement, holder: GpuHolder) => void} */
+function drawGpuHolder(element, holder) {
+  let detail = "";
+  if (holder.promised_to) {
+    detail = `; ${holder.promised_to} is next`;
+  } else if (holder.seconds_left) {
+    detail = `, in ${formats.duration(Math.ceil(holder.seconds_left))} at the earliest`;
+  }
+  setTexts(element, {
+    gpus: `GPU ${holder.gpus.join(", ")}${holder.host ? ` on ${holder.host}` : ""}`,
+    endpoint: holder.endpoint,
+    launch: holder.launch,
+    until: `until ${holder.until}${detail}`,
+  });
 }
 
 /**
@@ -116,5 +149,10 @@ function drawGroup(element, group, launches) {
     failure: group.last_failure && `Last failure: ${group.last_failure}`,
     retry: formatIfKnown(group.retry_in_seconds, (wait) => `next try in ${formats.duration(wait)}`),
     output: group.last_output ?? rollout?.last_output ?? null,
+  });
+  const hostErrors = group.host_errors.filter((error) => error !== group.last_failure);
+  const byText = new Map(hostErrors.map((error) => [error, error]));
+  renderList(findPart(element, "hostErrors"), "host-error", byText, (line, error) => {
+    line.textContent = `A host is avoided: ${error}`;
   });
 }

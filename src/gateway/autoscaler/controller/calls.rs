@@ -47,8 +47,8 @@ pub(super) struct Start {
     /// The launch's group, or kind of worker, with the definition to start.
     pub group: Group,
     pub plan: GroupPlan,
-    /// The launch's GPUs, or `None` if too few were free.
-    pub gpus: Option<Vec<String>>,
+    /// The GPUs that the launch has been given.
+    pub gpus: Vec<String>,
 }
 
 impl Controller {
@@ -164,9 +164,6 @@ impl Controller {
         id: &LaunchId,
         start: Start,
     ) -> Result<(), ProviderError> {
-        let Some(gpus) = start.gpus else {
-            return Err(ProviderError::Refused("other workers have its GPUs".into()));
-        };
         let Shared {
             stopping_all,
             ended,
@@ -177,7 +174,7 @@ impl Controller {
             return Err(ProviderError::Refused(stopping()));
         }
         let spec = self
-            .record_launch(id, start.group, start.plan, gpus)
+            .record_launch(id, start.group, start.plan, start.gpus)
             .await?;
         // This gateway's lease on the leadership may have run out during the write.
         if ended

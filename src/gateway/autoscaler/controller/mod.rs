@@ -30,13 +30,12 @@ use tokio_util::{sync::CancellationToken, task::TaskTracker};
 use self::calls::{PreparedCall, Start};
 pub use self::setup::Stored;
 use super::{
-    gpus::GpuAllocator,
     plan::ControllerPlan,
     redactor::OutputRedactor,
     version_book::{PreviousDefinition, VersionBook},
 };
 use crate::{
-    config::ProviderConfig,
+    config::{Group, ProviderConfig},
     gateway::{
         cluster::{Cluster, Leadership},
         endpoints::{Endpoint, Endpoints},
@@ -46,7 +45,7 @@ use crate::{
     protocol::ids::LaunchId,
     provider::Provider,
     routing::Pool,
-    scaling::{Order, PoolSnapshot, ProviderCall, STEP_INTERVAL, Scaler},
+    scaling::{GpuLedger, Order, PoolSnapshot, ProviderCall, STEP_INTERVAL, Scaler},
     store::Store,
 };
 
@@ -83,7 +82,8 @@ pub struct Controller {
     /// The providers of the groups, and of the launches taken over from an earlier controller. The
     /// scaler names one by its index.
     providers: Vec<ProviderEntry>,
-    gpus: Arc<GpuAllocator>,
+    /// The GPUs of all endpoints. Whoever locks both this and `scaler` locks `scaler` first.
+    gpus: Arc<Mutex<GpuLedger>>,
     redactor: OutputRedactor,
     /// Cancelled when the gateway is stopping and no other gateway will take over the workers.
     shutdown: CancellationToken,
@@ -161,8 +161,7 @@ impl Controller {
         }
         self.shared.ended.cancel();
         self.shared.starts_withdrawn.cancel();
-        let will_free_gpus = false;
-        self.gpus.set_will_free(&self.plan.endpoint, will_free_gpus);
+        self.gpus.lock().withdraw(&self.plan.endpoint);
     }
 
     /// Makes the controller end soon, and leave its workers running.
@@ -264,20 +263,14 @@ impl Controller {
             self.shared.starts_withdrawn.cancel();
         }
         let name = &self.plan.endpoint;
-        for id in scaler.newly_gone() {
-            self.gpus.free(id);
-        }
-        scaler.set_gpu_room(|group| self.gpus.room_for(group, name));
-        let orders = scaler.step(snapshot, Instant::now());
-        self.gpus.set_will_free(name, scaler.will_free_gpus());
+        let orders = scaler.step_with_gpus(snapshot, &mut self.gpus.lock(), name, Instant::now());
         Step {
             orders,
             has_no_launches: scaler.is_empty(),
         }
     }
 
-    /// Carries out one order. GPUs change hands here and not in the spawned tasks, because the next
-    /// order or step may need the same GPUs.
+    /// Carries out one order.
     fn carry_out(self: &Arc<Self>, order: Order, endpoint: Option<&Endpoint>) {
         let name = &self.plan.endpoint;
         let calls = &self.shared.calls;
@@ -296,8 +289,8 @@ impl Controller {
                             _ => (&self.plan.settings.groups[index], &self.plan.groups[index]),
                         };
                         PreparedCall::Start(Box::new(Start {
-                            gpus: self.gpus.allocate(group, &id, name),
-                            group: group.clone(),
+                            gpus: self.gpus.lock().held_by(&id),
+                            group: self.on_chosen_host(group, provider_index),
                             plan: plan.clone(),
                         }))
                     }
@@ -309,7 +302,6 @@ impl Controller {
                 calls.spawn(self.clone().call_provider(provider_index, id, call));
             }
             Order::Forget(id) => {
-                self.gpus.free(&id);
                 calls.spawn(self.clone().delete_record(id));
             }
             Order::SetRetired { worker, retired } => {
@@ -330,6 +322,15 @@ impl Controller {
                 }
             }
         }
+    }
+
+    /// Returns a group whose provider has only the host that the scaler has chosen, if it has hosts.
+    fn on_chosen_host(&self, group: &Group, provider_index: usize) -> Group {
+        let mut group = group.clone();
+        if !group.provider.hosts().is_empty() {
+            group.provider = self.providers[provider_index].config.clone();
+        }
+        group
     }
 
     /// Lists a provider's workers at its interval, and sooner if that would confirm a stop.

@@ -23,13 +23,12 @@ use crate::{
     config::{Group, ProviderConfig, ScalingConfig},
     gateway::autoscaler::{
         cloud_keys::with_key,
-        gpus::GpuAllocator,
         plan::ControllerPlan,
         redactor::OutputRedactor,
         version_book::{PreviousDefinition, VersionBook},
     },
     protocol::ids::LaunchId,
-    scaling::{AdoptedLaunch, Definition, GroupSetup, Placement, Scaler},
+    scaling::{AdoptedLaunch, Definition, GpuLedger, GroupSetup, Placement, Scaler},
     store::LaunchRecord,
 };
 
@@ -57,7 +56,7 @@ impl Controller {
     /// that the endpoint had before.
     pub fn new(
         context: Arc<ControllerContext>,
-        gpus: Arc<GpuAllocator>,
+        gpus: Arc<Mutex<GpuLedger>>,
         plan: ControllerPlan,
         stored: Stored,
     ) -> anyhow::Result<Self> {
@@ -74,7 +73,14 @@ impl Controller {
         };
         scaler.configure(plan.settings.clone(), groups.setups.clone(), unplaced, now);
 
-        gpus.free_endpoint(endpoint);
+        // One lock covers both, so that no other endpoint finds these GPUs free in between.
+        let mut ledger = gpus.lock();
+        ledger.free_endpoint(endpoint);
+        for record in &stored.launches {
+            let host = record.provider.hosts().first();
+            ledger.adopt(&record.id, endpoint, host, &record.gpus);
+        }
+        drop(ledger);
         for record in &stored.launches {
             let provider_index =
                 groups.provider_for(&record.id, &record.provider, &plan, &shared, &context)?;
@@ -86,7 +92,6 @@ impl Controller {
                 entry.provider.expect_start(&record.id, ended_ago);
             }
             let time_left = age.and_then(|age| start_time_left(entry, age));
-            gpus.adopt(&record.gpus, &record.id, endpoint);
             let launch = AdoptedLaunch {
                 id: record.id.clone(),
                 placement: Placement {
@@ -139,7 +144,7 @@ impl Controller {
         }
         let place = |id: &LaunchId, _| Placement {
             provider_index: provider_indexes[id],
-            gpus: Some(self.gpus.held_by(id)),
+            gpus: Some(self.gpus.lock().held_by(id)),
         };
         scaler.configure(
             plan.settings.clone(),
@@ -165,7 +170,7 @@ impl Controller {
 
     fn assemble(
         context: Arc<ControllerContext>,
-        gpus: Arc<GpuAllocator>,
+        gpus: Arc<Mutex<GpuLedger>>,
         plan: ControllerPlan,
         scaler: Arc<Mutex<Scaler>>,
         shared: Arc<Shared>,
@@ -228,27 +233,48 @@ impl Groups {
         let mut book = shared.book.lock();
         book.follow_rename(plan);
         for (index, group) in plan.settings.groups.iter().enumerate() {
-            let provider_index = find_or_add_provider(&mut groups.providers, group, context)?;
+            let (provider_index, host_providers) = groups.add_providers_of(group, context)?;
             let (record, previous) = book.look_up(plan, index, has_launch, &shared.environment);
             // A previous definition whose provider cannot be made is of no use.
             let definition = previous.as_ref().and_then(|previous| {
-                let provider =
-                    find_or_add_provider(&mut groups.providers, &previous.group, context);
+                let (provider_index, host_providers) =
+                    groups.add_providers_of(&previous.group, context).ok()?;
                 Some(Definition {
                     config: previous.group.clone(),
                     revision: previous.plan.revision.as_str().into(),
-                    provider_index: provider.ok()?,
+                    provider_index,
+                    host_providers,
                 })
             });
             groups.previous.push(previous);
             groups.setups.push(GroupSetup {
                 revision: plan.groups[index].revision.as_str().into(),
                 provider_index,
+                host_providers,
                 previous: definition,
                 record,
             });
         }
         Ok(groups)
+    }
+
+    /// Returns the index of a group's provider, and that of each of its hosts' providers. A group
+    /// with hosts has no provider of its own, so its first host's stands in.
+    fn add_providers_of(
+        &mut self,
+        group: &Group,
+        context: &ControllerContext,
+    ) -> anyhow::Result<(usize, Vec<usize>)> {
+        let mut add = |config: &ProviderConfig| {
+            find_or_add_provider(&mut self.providers, config, group.call_timeout, context)
+        };
+        let hosts = group.provider.for_each_host();
+        let host_providers: Vec<_> = hosts.iter().map(&mut add).collect::<Result<_, _>>()?;
+        let provider_index = match host_providers.first() {
+            Some(first) => *first,
+            None => add(&group.provider)?,
+        };
+        Ok((provider_index, host_providers))
     }
 
     /// Returns the index of the provider that is to manage a launch which `recorded` has started.
@@ -265,6 +291,14 @@ impl Groups {
         let own_provider = own.map(|(group, _)| &group.provider);
         let recorded = &with_key(recorded, own_provider, &plan.clouds, &shared.environment);
         if let Some((group, setup)) = own {
+            // A host that is still listed is reached with the present options.
+            let previous_hosts = setup.previous.iter().flat_map(|old| &old.host_providers);
+            let mut hosts = setup.host_providers.iter().chain(previous_hosts);
+            let is_its_host =
+                |index: &&usize| self.providers[**index].config.hosts() == recorded.hosts();
+            if let Some(index) = hosts.find(is_its_host) {
+                return Ok(*index);
+            }
             if is_managed_by(recorded, group) {
                 return Ok(setup.provider_index);
             }
@@ -274,10 +308,15 @@ impl Groups {
                 return Ok(previous.provider_index);
             }
         }
-        // This stand-in group only carries the recorded provider, and starts nothing.
+        // This stand-in group only gives the recorded provider's default timeout.
         let max_workers = 0;
         let as_recorded = Group::new(plan.endpoint.clone(), recorded.clone(), max_workers);
-        find_or_add_provider(&mut self.providers, &as_recorded, context)
+        find_or_add_provider(
+            &mut self.providers,
+            recorded,
+            as_recorded.call_timeout,
+            context,
+        )
     }
 }
 
@@ -306,22 +345,22 @@ fn start_time_left(provider: &ProviderEntry, age: Duration) -> Option<Duration> 
     provider.call_timeout.checked_sub(age)
 }
 
-/// Returns the index of a provider that serves `group`. Groups share one where they can.
+/// Returns the index of a provider with this config and at least this timeout. Groups share one where they can.
 fn find_or_add_provider(
     providers: &mut Vec<ProviderEntry>,
-    group: &Group,
+    config: &ProviderConfig,
+    call_timeout: Duration,
     context: &ControllerContext,
 ) -> anyhow::Result<usize> {
-    let serves_group = |entry: &ProviderEntry| {
-        entry.config == group.provider && entry.call_timeout >= group.call_timeout
-    };
+    let serves_group =
+        |entry: &ProviderEntry| entry.config == *config && entry.call_timeout >= call_timeout;
     if let Some(index) = providers.iter().position(serves_group) {
         return Ok(index);
     }
     providers.push(ProviderEntry {
-        provider: (context.make_provider)(&group.provider)?,
-        config: group.provider.clone(),
-        call_timeout: group.call_timeout,
+        provider: (context.make_provider)(config)?,
+        config: config.clone(),
+        call_timeout,
     });
     Ok(providers.len() - 1)
 }
