@@ -7,7 +7,7 @@ import sys
 import pytest
 
 from calls import Reply, serving
-from certificates import write_certificates
+from harness.certificate import Certificate
 from harness.gateway import API_KEY, JOIN_TOKEN
 from harness.ports import free_address
 from harness.programs import USHER
@@ -84,8 +84,8 @@ def test_commands_and_variables_arrive_as_text(cloud, rent):
 
 
 def start_https_gateway(cloud, testbed, env):
-    """Starts a gateway whose certificate is from a private authority, ca.pem."""
-    write_certificates(testbed.folder)
+    """Starts a gateway whose certificate is from a private authority, authority.pem."""
+    Certificate(testbed.folder)
     address = free_address()
     top = f"""
         public_url = "https://{address}"
@@ -111,9 +111,9 @@ def test_an_image_that_trusts_the_authority_boots_over_https(
     cloud, testbed, tmp_path, downloader
 ):
     # wget does not read SSL_CERT_FILE.
-    (tmp_path / "wgetrc").write_text(f"ca_certificate={tmp_path}/ca.pem\n")
+    (tmp_path / "wgetrc").write_text(f"ca_certificate={tmp_path}/authority.pem\n")
     env = {
-        "SSL_CERT_FILE": str(tmp_path / "ca.pem"),
+        "SSL_CERT_FILE": str(tmp_path / "authority.pem"),
         "SYSTEM_WGETRC": str(tmp_path / "wgetrc"),
         "PATH": path_with_only(downloader, tmp_path / "bin"),
     }
@@ -123,7 +123,9 @@ def test_an_image_that_trusts_the_authority_boots_over_https(
 
     _, _, *flags = gateway.proxy_flags()
     url = f"https://{gateway.address}"
-    testbed.run_load("--url", url, *flags, "--ca-cert", "ca.pem", "--requests", 2)
+    testbed.run_load(
+        "--url", url, *flags, "--ca-cert", "authority.pem", "--requests", 2
+    )
 
 
 def test_an_image_that_does_not_trust_the_authority_runs_nothing(cloud, testbed):
