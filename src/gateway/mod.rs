@@ -71,7 +71,7 @@ use self::{
     requests::{OutcomesByKey, RequestLog},
     store_errors::StoreErrors,
     vast::Vast,
-    workers::{OwnBinary, Registry, Sidecars},
+    workers::{JoinCommands, Registry, Sidecars},
 };
 pub use self::{
     handover::{InvitationCode, tell_inviter_of_error},
@@ -99,7 +99,7 @@ pub struct Gateway {
     endpoints: Arc<Endpoints>,
     registry: Arc<Registry>,
     sidecars: Sidecars,
-    pub binary: OwnBinary,
+    join_commands: JoinCommands,
     cluster: Arc<Cluster>,
     dispatcher: Arc<Dispatcher>,
     vast: Arc<Vast>,
@@ -149,7 +149,7 @@ impl Gateway {
     pub fn join_command(&self, endpoint: &str) -> Option<String> {
         let snapshot = self.endpoints.snapshot();
         snapshot.endpoints.get(endpoint)?.settings().join_token?;
-        self.binary.join_command(&snapshot.config, endpoint)
+        self.join_commands.for_endpoint(&snapshot.config, endpoint)
     }
 
     /// Saves this gateway's drains in the store, and applies those that other gateways have saved.

@@ -19,7 +19,7 @@ use super::{
     store_errors::StoreErrors,
     vast::{self, Vast, VastKeys},
     workers::{
-        Authority, LaunchTokens, MAX_RELAYED_REPORTS, OwnBinary, Registry, ReportThrottle,
+        Authority, JoinCommands, LaunchTokens, MAX_RELAYED_REPORTS, Registry, ReportThrottle,
         SidecarConfigs, Sidecars,
     },
 };
@@ -200,7 +200,7 @@ async fn build_gateway(
         endpoints,
         registry,
         sidecars,
-        binary: OwnBinary::new(public.address, config.tls.is_some()),
+        join_commands: JoinCommands::new(public.address, config.tls.is_some()),
         cluster: Arc::new(Cluster::new(store.is_shared())),
         dispatcher,
         vast: Arc::new(vast),

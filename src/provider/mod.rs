@@ -34,6 +34,7 @@ pub use self::{
     cloud::{CloudOffer, CloudSessions, check_rental},
     engine_port::PortClaim,
     environment::{command_without_usher_env, withhold_variables},
+    executable::OwnExecutable,
     kubernetes::PodDiscovery,
     launch_spec::LaunchSpec,
     ssh::{HOST_CALL, answer_host_call},

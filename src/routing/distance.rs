@@ -9,8 +9,8 @@
 //! request gets there. This is pipelining, as in TCP. If the slot is not free yet, the request waits
 //! in the sidecar's queue, so the engine never gets more than its slots.
 //!
-//! For example, a worker with 8 slots and a round trip of 0.3 s frees a slot every 0.08 s. It is sent
-//! up to 2 × 0.3 / 0.08 = 7 requests ahead. With requests of a minute it is sent none, since its
+//! For example, a worker with 8 slots and a round trip of 0.3 s frees a slot every 0.125 s. It is sent
+//! up to 3 × 0.3 / 0.125 = 7 requests ahead. With requests of a minute it is sent none, since its
 //! distance then costs under 1%, and a request does better to wait for whichever worker is free first.
 
 use std::time::Duration;
@@ -24,8 +24,9 @@ use super::{
 const MIN_ROUND_TRIP_MS: u32 = 10;
 /// A longer round trip counts as this, which bounds what a faulty sidecar can claim.
 const MAX_ROUND_TRIP_MS: u32 = 2000;
-/// The most round trips for which a freed slot would stay idle.
-const IDLE_ROUND_TRIPS: f64 = 2.0;
+/// How far ahead requests are sent, in round trips. A freed slot would stay idle for up to two. The
+/// third covers the error of the expected wait, and requests that end in bunches.
+const ROUND_TRIPS_AHEAD: f64 = 3.0;
 /// If a typical request takes fewer round trips than this, idle slots would cost over 5%. One request
 /// is then always sent ahead, which matters for a worker with few slots.
 const ROUND_TRIPS_PER_LONG_REQUEST: f64 = 30.0;
@@ -43,7 +44,7 @@ pub fn should_send_ahead(worker: &Forecast, averages: &PoolAverages) -> bool {
     if worker.round_trip == 0.0 || worker.load.requests < worker.slots {
         return false;
     }
-    if worker.wait(NO_REQUESTS_AHEAD, averages) <= IDLE_ROUND_TRIPS * worker.round_trip {
+    if worker.wait(NO_REQUESTS_AHEAD, averages) <= ROUND_TRIPS_AHEAD * worker.round_trip {
         return true;
     }
     let batch = worker.slots.into();

@@ -77,7 +77,7 @@ pub async fn run(args: Args, stop: CancellationToken) -> anyhow::Result<ExitCode
 
 /// Hashes the executable, which every join command names, and prints the command for any `endpoint`.
 async fn print_join_command(gateway: Arc<Gateway>, endpoint: Option<Arc<str>>) {
-    if gateway.binary.sha256().await.is_ok()
+    if provider::OwnExecutable::get().await.is_ok()
         && let Some(endpoint) = endpoint
         && let Some(command) = gateway.join_command(&endpoint)
     {

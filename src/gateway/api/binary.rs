@@ -14,12 +14,13 @@ use http::{
 use tokio_util::io::ReaderStream;
 
 use crate::{
-    gateway::{Gateway, workers::OwnBinary},
+    gateway::Gateway,
     http::request::bearer,
     protocol::{
         control::SHA256_HEADER,
         error::{ApiError, Cause},
     },
+    provider::OwnExecutable,
 };
 
 /// The bytes that one download holds in memory at a time.
@@ -31,21 +32,22 @@ pub async fn download(
 ) -> Result<Response, ApiError> {
     let snapshot = gateway.endpoints.snapshot();
     gateway.sidecars.authorize(&snapshot, bearer(&headers))?;
-    respond_with(&gateway.binary).await.map_err(|error| {
+    executable_response().await.map_err(|error| {
         Cause::NotFound.because(format!(
             "this gateway cannot read its own executable ({error}); install usher on the worker"
         ))
     })
 }
 
-async fn respond_with(binary: &OwnBinary) -> io::Result<Response> {
-    let file = binary.open().await?;
-    let length = file.metadata().await?.len().to_string();
+async fn executable_response() -> io::Result<Response> {
+    let executable = OwnExecutable::get().await?;
+    let file = tokio::fs::File::from_std(OwnExecutable::open()?);
+    let length = executable.length.to_string();
     let headers = [
         (CONTENT_TYPE.as_str(), "application/octet-stream"),
         (CONTENT_LENGTH.as_str(), &length),
         (CACHE_CONTROL.as_str(), "no-store"),
-        (SHA256_HEADER, binary.sha256().await?),
+        (SHA256_HEADER, &executable.sha256),
     ];
     let body = Body::from_stream(ReaderStream::with_capacity(file, CHUNK_BYTES));
     Ok((headers, body).into_response())

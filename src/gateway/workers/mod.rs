@@ -6,13 +6,13 @@
 
 mod authority;
 mod bare;
-mod binary;
 mod departed;
 mod discovery;
 mod drain_marks;
 mod handle;
 mod held_slots;
 mod hosted_transport;
+mod join_command;
 mod join_tokens;
 mod joins;
 mod launch_tokens;
@@ -31,8 +31,8 @@ pub use self::session::SidecarSession;
 pub use self::{
     authority::Authority,
     bare::BareEngines,
-    binary::OwnBinary,
     handle::{NewWorker, RelayRecord, WorkerHandle},
+    join_command::JoinCommands,
     launch_tokens::{LAUNCH_TOKEN_PREFIX, LaunchTokens, TokenLaunch},
     registry::{Insertion, Registry},
     report_throttle::ReportThrottle,

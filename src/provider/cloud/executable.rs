@@ -2,19 +2,20 @@
 //! image. Otherwise the mistake would show only on a machine that is already paid for.
 
 use std::{
-    fs::File,
     io::{Read, Seek},
     sync::LazyLock,
 };
 
 use elf::{ElfStream, abi, endian::AnyEndian};
 
-use crate::config::{Architecture, MajorMinor, RentalSettings};
+use crate::{
+    config::{Architecture, MajorMinor, RentalSettings},
+    provider::OwnExecutable,
+};
 
-/// The running executable's needs, or `None` if it is not a Linux program. This path leads to it
-/// even after an upgrade has replaced its file.
+/// The running executable's needs, or `None` if it is not a Linux program.
 static OWN_NEEDS: LazyLock<Option<ExecutableNeeds>> =
-    LazyLock::new(|| ExecutableNeeds::read(File::open("/proc/self/exe").ok()?));
+    LazyLock::new(|| ExecutableNeeds::read(OwnExecutable::open().ok()?));
 
 /// What an executable needs of the system that runs it.
 #[derive(Debug)]

@@ -144,7 +144,7 @@ impl RemoteCopy {
         {
             return Err(self.cannot_copy(reason));
         }
-        let file = executable.open();
+        let file = OwnExecutable::open();
         let file = file.map_err(|error| self.cannot_copy(&error.to_string()))?;
         let script = upload_script(path, executable.length, &executable.sha256);
         let output = self.run(&script, ProgramInput::File(file)).await?;

@@ -22,11 +22,11 @@ fn a_worker_is_sent_as_many_requests_ahead_as_its_distance_would_waste() {
     let cases = [
         (8, 0, 1.0, 0..=0),
         (8, 9, 0.01, 0..=0),
-        (8, 300, 1.0, 3..=6),
-        (8, 300, 0.1, 30..=60),
+        (8, 300, 1.0, 5..=8),
+        (8, 300, 0.1, 50..=80),
         (8, 300, 60.0, 0..=0),
         (1, 300, 3.0, 1..=1),
-        (1, u32::MAX, 1.0, 3..=5),
+        (1, u32::MAX, 1.0, 5..=7),
     ];
     for (slots, round_trip_ms, seconds, expected) in cases {
         let mut test = pool_at(Policy::Balanced, slots, &[round_trip_ms], seconds);

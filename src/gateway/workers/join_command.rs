@@ -1,68 +1,33 @@
-//! The gateway's own executable, which a new worker downloads, and the command with which it does.
+//! The shell command with which a new worker downloads the gateway's executable, checks it and joins.
 
-use std::{
-    fs::File,
-    io::{self, BufRead, BufReader},
-    net::{Ipv4Addr, SocketAddr},
-};
+use std::net::{Ipv4Addr, SocketAddr};
 
 use nix::{ifaddrs::getifaddrs, net::if_::InterfaceFlags};
-use sha2::{Digest as _, Sha256};
-use tokio::{sync::OnceCell, task::spawn_blocking};
 
 use crate::{
     config::Config,
-    protocol::{base_url::BaseUrl, control::BINARY_PATH, secret::Digest},
+    protocol::{base_url::BaseUrl, control::BINARY_PATH},
+    provider::OwnExecutable,
 };
 
-/// The file that this process runs, even after an upgrade has put another at its path.
-const OWN_EXECUTABLE: &str = "/proc/self/exe";
-
-/// This process's executable.
-pub struct OwnBinary {
-    sha256: OnceCell<String>,
+/// Writes the join commands of one gateway.
+pub struct JoinCommands {
     /// The best guess at this gateway's URL, for a config that gives none.
     guessed_url: BaseUrl,
 }
 
-impl OwnBinary {
-    /// Describes the executable of a gateway that listens at `address`.
+impl JoinCommands {
+    /// Makes the writer for a gateway that listens at `address`.
     pub fn new(address: SocketAddr, has_tls: bool) -> Self {
-        Self {
-            sha256: OnceCell::new(),
-            guessed_url: BaseUrl::from(outward_address(address)).with_tls_if(has_tls),
-        }
+        let guessed_url = BaseUrl::from(outward_address(address)).with_tls_if(has_tls);
+        Self { guessed_url }
     }
 
-    pub async fn open(&self) -> io::Result<tokio::fs::File> {
-        tokio::fs::File::open(OWN_EXECUTABLE).await
-    }
-
-    /// Returns the executable's SHA-256 in hex, which the first call computes.
-    pub async fn sha256(&self) -> io::Result<&str> {
-        let compute = async || spawn_blocking(hash_own_executable).await?;
-        Ok(self.sha256.get_or_try_init(compute).await?)
-    }
-
-    /// Returns the shell command that joins `endpoint`, once [`Self::sha256`] has succeeded.
-    pub fn join_command(&self, config: &Config, endpoint: &str) -> Option<String> {
+    /// Returns the command that joins `endpoint`, or `None` until the executable has been hashed.
+    pub fn for_endpoint(&self, config: &Config, endpoint: &str) -> Option<String> {
         let configured = config.public_url.as_ref().or(config.advertise.as_ref());
         let gateway = configured.unwrap_or(&self.guessed_url);
-        join_command(gateway, endpoint, self.sha256.get()?)
-    }
-}
-
-fn hash_own_executable() -> io::Result<String> {
-    let mut file = BufReader::new(File::open(OWN_EXECUTABLE)?);
-    let mut hasher = Sha256::new();
-    loop {
-        let bytes = file.fill_buf()?;
-        let length = bytes.len();
-        if length == 0 {
-            return Ok(Digest::from(hasher).hex());
-        }
-        hasher.update(bytes);
-        file.consume(length);
+        join_command(gateway, endpoint, &OwnExecutable::if_known()?.sha256)
     }
 }
 
