@@ -14,7 +14,7 @@ use super::{
     breaker::Fault,
     catalog::ClassId,
     departure::Departure,
-    distance::{counted_round_trip, should_send_ahead},
+    distance::should_send_ahead,
     forecast::Forecast,
     health::Health,
     key_counts::CountsByKey,
@@ -23,12 +23,13 @@ use super::{
     needs::Abilities,
     policy::Rank,
     prefix_cache::PrefixCache,
+    reported::{MAX_MODEL_LEN, Reported},
     track_record::TrackRecord,
 };
 use crate::{
     protocol::{
         base_url::BaseUrl,
-        control::{FinishedRequest, GatewayView, MAX_OPEN_REQUESTS, Report},
+        control::{FinishedRequest, MAX_OPEN_REQUESTS, Report},
         gpu::GpuInfo,
         ids::{LaunchId, WorkerId},
         models::{ModelList, RouteAndModel},
@@ -43,13 +44,6 @@ use crate::{
 /// every new request. So its forecast also counts it as having the others' mean load, less and less
 /// over this time. That has no effect under `least-load` or `round-robin`.
 const SLOW_START: Duration = Duration::from_secs(10);
-
-// Text from a report is cut to these numbers of characters, so that a worker cannot bloat the
-// gateway's status.
-const MAX_REASON_LEN: usize = 500;
-const MAX_BACKEND_LEN: usize = 50;
-const MAX_MODEL_LEN: usize = 300;
-const MAX_WARNING_LEN: usize = 1000;
 
 /// The facts about a worker that are known when it is added to a pool. Only the price can change.
 #[derive(Debug, Clone)]
@@ -112,57 +106,6 @@ pub(super) struct Worker {
     has_only_failed: bool,
 }
 
-/// What a worker said in its latest report, apart from its requests.
-#[derive(Debug)]
-struct Reported {
-    /// The worker's own view of its state.
-    condition: Condition,
-    engine: Option<Arc<EngineInfo>>,
-    models: ModelList,
-    /// Number of requests that the worker will queue beyond its slots.
-    max_waiting: u32,
-    /// Number of requests in the engine that did not come through this worker.
-    foreign_requests: u32,
-    /// Whether gateway processes that have handed over hold all the engine's slots.
-    is_fully_lent: bool,
-    /// Whether other gateways have drained or retired the worker, or may still send it requests.
-    other_gateways: GatewayView,
-    /// The round trip to the worker, or zero if it is near.
-    round_trip: Duration,
-}
-
-impl Reported {
-    fn update(&mut self, report: &Report) {
-        let reason = excerpt(&report.condition.reason, MAX_REASON_LEN);
-        self.condition = Condition::new(report.condition.state, reason);
-        self.max_waiting = report.max_waiting;
-        if let Some(models) = &report.models {
-            self.models = models.clone();
-        }
-        self.foreign_requests = report.foreign.min(MAX_OPEN_REQUESTS);
-        self.is_fully_lent = report.is_fully_lent;
-        self.other_gateways = report.other_gateways;
-        self.round_trip = counted_round_trip(report.round_trip_ms);
-        if self.engine.as_deref() != report.engine.as_ref() {
-            let cut = |text: &Option<String>, limit| Some(excerpt(text.as_ref()?, limit));
-            let engine = report.engine.as_ref().map(|engine| EngineInfo {
-                backend: excerpt(&engine.backend, MAX_BACKEND_LEN),
-                model: cut(&engine.model, MAX_MODEL_LEN),
-                slots: engine.slots,
-                max_model_len: engine.max_model_len,
-                version: cut(&engine.version, MAX_BACKEND_LEN),
-                warning: cut(&engine.warning, MAX_WARNING_LEN),
-            });
-            self.engine = engine.map(Arc::new);
-        }
-    }
-
-    /// Returns the engine's slots, or `None` if they are not known.
-    fn slots(&self) -> Option<u32> {
-        self.engine.as_ref()?.slots
-    }
-}
-
 /// What the pool has to act on after a worker's report.
 #[derive(Default)]
 pub(super) struct AppliedReport<'r> {
@@ -196,16 +139,7 @@ impl Worker {
             last_pick_number: pick_number,
             assignment_count: 0,
             rank: None,
-            reported: Reported {
-                condition: Condition::new(WorkerState::Starting, "it has not reported yet"),
-                engine: None,
-                models: ModelList::default(),
-                max_waiting: 0,
-                foreign_requests: 0,
-                is_fully_lent: false,
-                other_gateways: GatewayView::default(),
-                round_trip: Duration::ZERO,
-            },
+            reported: Reported::default(),
             ready_since: None,
             slow_start_left: 1.0,
             error_rate: 0.0,

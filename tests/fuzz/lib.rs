@@ -9,6 +9,9 @@
 #[path = "../../src/dialect/mod.rs"]
 pub mod dialect;
 
+#[path = "../../src/sidecar/gpus/listing.rs"]
+pub mod gpu_listing;
+
 #[path = "../../src/transport/http1/codec.rs"]
 pub mod http1_codec;
 
@@ -33,6 +36,12 @@ pub mod protocol;
 
 #[path = "../../src/request/mod.rs"]
 pub mod request;
+
+#[path = "../../src/gateway/autoscaler/root_cause.rs"]
+pub mod root_cause;
+
+#[path = "../../src/config/ssh.rs"]
+pub mod ssh;
 
 #[path = "../../src/text/mod.rs"]
 pub mod text;

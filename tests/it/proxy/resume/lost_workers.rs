@@ -9,6 +9,9 @@ const REQUESTS_EACH: usize = 40;
 const TOKENS: u32 = 36;
 /// The simulated engine continues a chat as vLLM does.
 const ENDPOINT: &str = "backend = 'vllm'\npolicy = 'round-robin'";
+/// The 12 tokens that the simulated engine repeats.
+const CYCLE: &str = " the pool of workers hums along café while 日本語 tokens flow 🙂";
+const RESUMED: &str = "usher_resumed_streams_total{endpoint=\"llm\",outcome=\"ok\"}";
 
 /// Sends requests, and waits until the two engines have them all.
 async fn start_requests(pool: &Pool) -> Vec<tokio::task::JoinHandle<Response>> {
@@ -61,17 +64,15 @@ async fn every_stream_goes_on_when_its_engine_or_sidecar_is_killed_or_runs_out_o
             None => pool.engines[0].process.kill(),
         }
 
-        let cycle = " the pool of workers hums along café while 日本語 tokens flow 🙂";
         for reply in replies {
             let stream = read_stream(reply.unwrap()).await;
             assert!(stream.ended_cleanly, "{:?}", stream.events.last());
             assert_eq!(
                 join(&stream.events, "/choices/0/delta/content"),
-                cycle.repeat(9)
+                CYCLE.repeat(9)
             );
         }
-        let series = "usher_resumed_streams_total{endpoint=\"llm\",outcome=\"ok\"}";
-        assert_eq!(pool.gateway.metric(series).await, broken as f64);
+        assert_eq!(pool.gateway.metric(RESUMED).await, broken as f64);
         eventually("each stream is billed once", async || {
             let row = &pool.gateway.usage().await[0];
             let streams = 2 * REQUESTS_EACH as u32;
@@ -86,6 +87,26 @@ async fn every_stream_goes_on_when_its_engine_or_sidecar_is_killed_or_runs_out_o
         .await;
     };
     join_all([None, Some(Signal::SIGKILL), Some(Signal::SIGTERM)].map(run)).await;
+}
+
+#[tokio::test]
+async fn a_stream_goes_on_elsewhere_when_its_tunnel_falls_silent() {
+    let engine = Engine::start(MANY_SLOTS).await;
+    let gateway = Gateway::start(ENDPOINT).await;
+    let link = TcpForwarder::start(&gateway.url).await;
+    let _cut_off = Sidecar::start(&link.url, &engine.url, "--tunnel");
+    gateway.wait_for_ready(1).await;
+    let reply = gateway.stream_request(TOKENS).send().await.unwrap();
+    link.pause();
+    let _other = Sidecar::start(&gateway.url, &engine.url, "--tunnel");
+
+    let stream = read_stream(reply).await;
+    assert!(stream.ended_cleanly, "{:?}", stream.events.last());
+    assert_eq!(
+        join(&stream.events, "/choices/0/delta/content"),
+        CYCLE.repeat(3)
+    );
+    assert_eq!(gateway.metric(RESUMED).await, 1.0);
 }
 
 #[tokio::test]
