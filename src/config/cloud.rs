@@ -93,7 +93,7 @@ impl FromStr for MajorMinor {
         match numbers.as_deref() {
             Ok(&[major]) => Ok(Self(major, 0)),
             Ok(&[major, minor] | &[major, minor, _]) => Ok(Self(major, minor)),
-            _ => Err("write a version in quotes, like \"12.8\""),
+            _ => Err("write a version in quotes, like \"12.8\" for CUDA or \"2.35\" for glibc"),
         }
     }
 }

@@ -32,7 +32,7 @@ use super::{
     activity::{Activity, BusyBody, WatchedStream},
     answer::{ServedPaths, answer},
     tls::Certificate,
-    upgrade::{Duplex, prepend},
+    upgrade::{ClientStream, Duplex, prepend},
 };
 
 /// How long a connection may wait for the headers of its next request. Load balancers keep idle
@@ -165,7 +165,11 @@ impl ClientConnection {
 
     /// Serves requests until the connection closes. Once the listener has a successor, this returns
     /// the stream as soon as it is idle, with any bytes of the next request that have been read.
-    async fn serve_http<S: Duplex>(&self, stream: S, routes: ServedPaths) -> Option<(S, Bytes)> {
+    async fn serve_http<S: ClientStream>(
+        &self,
+        stream: S,
+        routes: ServedPaths,
+    ) -> Option<(S, Bytes)> {
         let got_request = AtomicBool::new(false);
         let activity = &self.activity;
         let service = service_fn(|request| {

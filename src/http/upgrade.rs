@@ -8,13 +8,38 @@ use std::{io::Cursor, sync::Arc};
 use bytes::Bytes;
 use futures_util::future::BoxFuture;
 use parking_lot::Mutex;
-use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite};
+use socket2::SockRef;
+use tokio::{
+    io::{AsyncRead, AsyncReadExt, AsyncWrite},
+    net::TcpStream,
+};
+use tokio_rustls::server::TlsStream;
 use tokio_util::sync::CancellationToken;
+
+/// The most bytes that wait in the kernel to be sent on an upgraded connection.
+const MAX_UNSENT_BYTES: u32 = 32 << 10;
 
 /// A connection in both directions, with or without TLS.
 pub trait Duplex: AsyncRead + AsyncWrite + Send + Unpin + 'static {}
 
 impl<S: AsyncRead + AsyncWrite + Send + Unpin + 'static> Duplex for S {}
+
+/// A connection that a listener has accepted.
+pub(super) trait ClientStream: Duplex {
+    fn tcp(&self) -> &TcpStream;
+}
+
+impl ClientStream for TcpStream {
+    fn tcp(&self) -> &TcpStream {
+        self
+    }
+}
+
+impl ClientStream for Box<TlsStream<TcpStream>> {
+    fn tcp(&self) -> &TcpStream {
+        self.get_ref().0
+    }
+}
 
 /// A connection that no longer speaks HTTP/1.1.
 pub struct Upgraded {
@@ -42,13 +67,14 @@ impl OnUpgrade {
     /// Runs the callback on `stream`, of which `unread` has been read already.
     pub(super) fn run(
         self,
-        stream: impl Duplex,
+        stream: impl ClientStream,
         unread: Bytes,
         listener_closed: CancellationToken,
     ) -> BoxFuture<'static, ()> {
         let Some(callback) = self.0.lock().take() else {
             return Box::pin(async {});
         };
+        limit_unsent_bytes(stream.tcp());
         callback(Upgraded {
             stream: Box::new(prepend(unread, stream)),
             listener_closed,
@@ -60,4 +86,13 @@ impl OnUpgrade {
 pub(super) fn prepend(unread: Bytes, stream: impl Duplex) -> impl Duplex {
     let (reader, writer) = tokio::io::split(stream);
     tokio::io::join(Cursor::new(unread).chain(reader), writer)
+}
+
+/// Keeps the kernel from queueing megabytes on a connection that carries many streams. On a slow
+/// link, a small message would wait behind all of them. Bytes that are on their way do not count, so
+/// this costs no throughput.
+pub fn limit_unsent_bytes(stream: &TcpStream) {
+    // This fails only on a connection that is already gone.
+    #[cfg(target_os = "linux")]
+    let _ = SockRef::from(stream).set_tcp_notsent_lowat(MAX_UNSENT_BYTES);
 }

@@ -10,8 +10,9 @@
 //! in the sidecar's queue, so the engine never gets more than its slots.
 //!
 //! For example, a worker with 8 slots and a round trip of 0.3 s frees a slot every 0.125 s. It is sent
-//! up to 3 × 0.3 / 0.125 = 7 requests ahead. With requests of a minute it is sent none, since its
-//! distance then costs under 1%, and a request does better to wait for whichever worker is free first.
+//! up to 3 × 0.3 / 0.125 = 7 requests ahead. With requests of a minute it frees a slot every 7.5 s,
+//! and is sent none. Its distance then costs under 1%, and a request does better to wait for whichever
+//! worker is free first.
 
 use std::time::Duration;
 

@@ -29,12 +29,12 @@ use crate::{
         error::Cause,
         secret::Secret,
     },
-    transport::tunnel::TunnelSocket,
+    transport::tunnel::{TunnelCredentials, TunnelSocket},
 };
 
 /// The time limit of an HTTP call to the gateway. With the default `report_timeout`, a second try
 /// still arrives before the gateway takes this worker to be silent.
-pub const CALL_TIMEOUT: Duration = Duration::from_secs(2);
+pub const HTTP_CALL_TIMEOUT: Duration = Duration::from_secs(2);
 /// How often a load balancer is dialled in one go, in order to find one gateway behind it.
 const MAX_BALANCER_DIALS: usize = 8;
 /// How long a sidecar that chose a tunnel by itself goes back to HTTP calls if the tunnel is refused.
@@ -45,11 +45,12 @@ const REFUSED_TUNNEL_PAUSE: Duration = Duration::from_secs(10);
 pub struct GatewayChannel<'a> {
     sidecar: &'a Arc<Sidecar>,
     gateway: BaseUrl,
+    credentials: TunnelCredentials,
     /// Whether the next join opens a tunnel.
     uses_tunnel: bool,
     tunnel: Option<TunnelCalls>,
     tunnel_refused_at: Option<Instant>,
-    /// Whether the last tunnel went through a load balancer, which is then tried first.
+    /// Whether the last tunnel went through a load balancer, which the next dial then tries alone.
     prefers_balancer: bool,
 }
 
@@ -58,6 +59,10 @@ impl<'a> GatewayChannel<'a> {
         Self {
             sidecar,
             gateway,
+            credentials: TunnelCredentials {
+                join_token: sidecar.settings.join_token.clone(),
+                earlier_join: None,
+            },
             uses_tunnel: sidecar.settings.tunnel,
             tunnel: None,
             tunnel_refused_at: None,
@@ -99,7 +104,8 @@ impl<'a> GatewayChannel<'a> {
             return self.post(JOIN_PATH, token, &request).await;
         }
         let mut tunnel = self.open_tunnel().await?;
-        let response = tunnel.call(&TunnelCall::Join(request)).await?;
+        let response: JoinResponse = tunnel.call(&TunnelCall::Join(request)).await?;
+        self.credentials.earlier_join = Some((self.sidecar.id.clone(), response.secret.clone()));
         self.tunnel = Some(tunnel);
         Ok(response)
     }
@@ -127,7 +133,7 @@ impl<'a> GatewayChannel<'a> {
     ) -> Result<T, CallError> {
         let request = self.sidecar.http.post(self.gateway.join(path));
         let request = request.bearer_auth(bearer.expose()).json(body);
-        fetch_json(request.timeout(CALL_TIMEOUT)).await
+        fetch_json(request.timeout(HTTP_CALL_TIMEOUT)).await
     }
 
     /// Opens a tunnel, and starts the task that serves the gateway's requests on it.
@@ -152,19 +158,18 @@ impl<'a> GatewayChannel<'a> {
     }
 
     async fn dial(&mut self) -> Result<TunnelSocket, CallError> {
-        if self.sidecar.settings.gateways.contains(&self.gateway) {
-            return self.dial_directly().await;
+        let settings = &self.sidecar.settings;
+        if settings.gateways.contains(&self.gateway) {
+            return self.dial_at(&self.gateway, None).await;
         }
-        let may_dial_directly = self.gateway.is_tls() || !self.sidecar.settings.https_only;
-        if !may_dial_directly {
-            return self.dial_through_balancer().await;
+        // A rented worker's token must not travel without TLS.
+        let is_barred = settings.https_only && !self.gateway.is_tls();
+        if self.prefers_balancer || is_barred {
+            let socket = self.dial_through_balancer().await;
+            self.prefers_balancer = socket.is_ok();
+            return socket;
         }
-        if self.prefers_balancer
-            && let Ok(socket) = self.dial_through_balancer().await
-        {
-            return Ok(socket);
-        }
-        let direct_error = match self.dial_directly().await {
+        let direct_error = match self.dial_at(&self.gateway, None).await {
             Ok(socket) => return Ok(socket),
             Err(error) => error,
         };
@@ -173,25 +178,14 @@ impl<'a> GatewayChannel<'a> {
         socket.map_err(|_| direct_error)
     }
 
-    async fn dial_directly(&self) -> Result<TunnelSocket, CallError> {
-        let Sidecar {
-            dialer, settings, ..
-        } = &**self.sidecar;
-        dialer.dial(&self.gateway, &settings.join_token, None).await
-    }
-
     async fn dial_through_balancer(&self) -> Result<TunnelSocket, CallError> {
-        let Sidecar {
-            dialer, settings, ..
-        } = &**self.sidecar;
-        for url in &settings.gateways {
-            // A URL that a gateway has published as its own leads to no other.
+        for url in &self.sidecar.settings.gateways {
+            // A URL that a gateway has published as its own is no load balancer's.
             if self.sidecar.links.borrow().is_direct(url) {
                 continue;
             }
             for _ in 0..MAX_BALANCER_DIALS {
-                let wanted = Some(&self.gateway);
-                match dialer.dial(url, &settings.join_token, wanted).await {
+                match self.dial_at(url, Some(&self.gateway)).await {
                     Ok(socket) => return Ok(socket),
                     Err(error) if error.has_cause(Cause::Conflict) => {}
                     Err(_) => break,
@@ -200,5 +194,14 @@ impl<'a> GatewayChannel<'a> {
         }
         let message = "no load balancer at --gateway leads to it";
         Err(CallError::Unreachable(message.into()))
+    }
+
+    async fn dial_at(
+        &self,
+        url: &BaseUrl,
+        wanted_gateway: Option<&BaseUrl>,
+    ) -> Result<TunnelSocket, CallError> {
+        let dialer = &self.sidecar.dialer;
+        dialer.dial(url, &self.credentials, wanted_gateway).await
     }
 }

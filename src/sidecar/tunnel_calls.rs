@@ -77,7 +77,7 @@ impl TunnelCalls {
     }
 
     /// Waits until the gateway has stopped waiting for the next call, because the tunnel has broken
-    /// or the gateway has handed over.
+    /// or the gateway has handed over. Returns at once if the gateway is not waiting.
     pub async fn closed(&mut self) {
         if let Some(next_call) = &mut self.next_call {
             next_call.closed().await;

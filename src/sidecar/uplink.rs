@@ -27,7 +27,7 @@ use anyhow::bail;
 
 use super::{
     Sidecar,
-    channel::{CALL_TIMEOUT, GatewayChannel},
+    channel::{GatewayChannel, HTTP_CALL_TIMEOUT},
     links::{Link, Links},
     round_trip::RoundTrips,
 };
@@ -424,7 +424,7 @@ impl<'a> Uplink<'a> {
         self.last_answer_ms = Some(gateway_ms);
         let own_ms = self.sidecar.clock.follow(gateway_ms, Instant::now());
         // The gateway read its clock up to one call's time ago.
-        let lead = Duration::from_millis(own_ms - gateway_ms).saturating_sub(CALL_TIMEOUT);
+        let lead = Duration::from_millis(own_ms - gateway_ms).saturating_sub(HTTP_CALL_TIMEOUT);
         let max_lead = self.sidecar.driver.limits().ticket_ttl / 2;
         let reason = "the gateway's clock is behind the one that this sidecar follows, so its \
                       tickets would look expired; set the gateways' clocks right, then restart \

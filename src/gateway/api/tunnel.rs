@@ -15,7 +15,10 @@ use tokio_util::sync::CancellationToken;
 
 use super::sidecars::{MAX_JOIN, check_can_join, decode};
 use crate::{
-    gateway::{Gateway, workers::WorkerHandle},
+    gateway::{
+        Gateway,
+        workers::{Sidecars, WorkerHandle},
+    },
     http::{
         client::CallError,
         request::bearer,
@@ -24,7 +27,9 @@ use crate::{
     protocol::{
         control::{
             JoinResponse, MAX_REPORT_BYTES, ReportResponse,
-            tunnel::{NEXT_CALL_PATH, TunnelAnswer, TunnelCall, WANTED_GATEWAY_HEADER},
+            tunnel::{
+                NEXT_CALL_PATH, REJOIN_HEADER, TunnelAnswer, TunnelCall, WANTED_GATEWAY_HEADER,
+            },
         },
         error::{ApiError, Cause},
     },
@@ -47,7 +52,10 @@ pub async fn open(
 ) -> Result<Response, ApiError> {
     let token = bearer(request.headers());
     let sidecars = &gateway.sidecars;
-    sidecars.authorize(&gateway.endpoints.snapshot(), token)?;
+    let known = rejoining_worker(sidecars, request.headers());
+    if known.is_none() {
+        sidecars.authorize(&gateway.endpoints.snapshot(), token)?;
+    }
     if let Some(wanted) = request.headers().get(WANTED_GATEWAY_HEADER)
         && sidecars
             .configs
@@ -60,18 +68,25 @@ pub async fn open(
     let token = token.map(String::from);
     let on_upgrade = OnUpgrade::new(move |connection| async move {
         // A sidecar that has failed to join logs why, and dials again.
-        let _ = timeout(JOIN_TIMEOUT, admit(gateway, connection, token)).await;
+        let _ = timeout(JOIN_TIMEOUT, take_join(gateway, connection, token, known)).await;
     });
     response.extensions_mut().insert(on_upgrade);
     Ok(response)
 }
 
+/// Returns the worker whose id and report secret the call has, if it has them.
+fn rejoining_worker(sidecars: &Sidecars, headers: &HeaderMap) -> Option<Arc<WorkerHandle>> {
+    let (id, secret) = headers.get(REJOIN_HEADER)?.to_str().ok()?.split_once(' ')?;
+    sidecars.authenticate(id, Some(secret)).ok()
+}
+
 /// Lets the sidecar join, and starts the task that answers its reports. From then on the limit on
 /// workers bounds the tunnel, and no longer the limit on connections.
-async fn admit(
+async fn take_join(
     gateway: Arc<Gateway>,
     connection: Upgraded,
     token: Option<String>,
+    known: Option<Arc<WorkerHandle>>,
 ) -> Result<(), CallError> {
     let tunnel = Tunnel::open(TunnelSocket::accepted(connection.stream).await).await?;
     let call = next_call(&tunnel, NO_ANSWER, MAX_JOIN).await?;
@@ -82,7 +97,7 @@ async fn admit(
         check_can_join(&gateway, Some(request.protocol))?;
         let snapshot = gateway.endpoints.snapshot();
         let sidecars = &gateway.sidecars;
-        sidecars.join_through(tunnel.clone(), &snapshot, request, token.as_deref())
+        sidecars.join_through(tunnel.clone(), &snapshot, request, token.as_deref(), known)
     });
     match joined {
         Ok((worker, guard, response)) => {
@@ -110,8 +125,8 @@ struct JoinedTunnel {
 }
 
 impl JoinedTunnel {
-    /// Keeps the tunnel in use until it breaks or is displaced, or its worker is removed. Replies that
-    /// are under way still finish.
+    /// Answers reports for as long as this process takes them. The tunnel then stays in use for
+    /// requests until it breaks or is displaced, or its worker is removed.
     async fn run(self, response: JoinResponse) {
         let displaced = &self.guard.displaced;
         let last_answer = tokio::select! {
@@ -171,7 +186,9 @@ async fn next_call(tunnel: &Tunnel, answer: Bytes, max_bytes: usize) -> Result<B
 }
 
 async fn send_last_answer(tunnel: &Tunnel, answer: Bytes) {
-    let _ = timeout(LAST_ANSWER_TIMEOUT, next_call(tunnel, answer, 0)).await;
+    // Any further call is ignored.
+    let max_bytes = 0;
+    let _ = timeout(LAST_ANSWER_TIMEOUT, next_call(tunnel, answer, max_bytes)).await;
 }
 
 fn encode<T: Serialize>(result: Result<T, ApiError>) -> Bytes {

@@ -197,6 +197,7 @@ impl Callee {
             return None;
         }
 
+        self.gateway.sidecars.wait_for_adopted_tunnels().await;
         let mut candidate = CandidateProcess {
             callee: self,
             link,

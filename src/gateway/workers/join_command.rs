@@ -56,8 +56,8 @@ fn join_command(gateway: &BaseUrl, endpoint: &str, sha256: &str) -> Option<Strin
         "export USHER_JOIN_TOKEN='<token>'".into(),
         format!("rm -f {file}"),
         format!(
-            "printf 'header=\"Authorization: Bearer %s\"' \"$USHER_JOIN_TOKEN\" | \
-             curl -fsS -K - -o {file} {download_url}"
+            "printf 'Authorization: Bearer %s' \"$USHER_JOIN_TOKEN\" | \
+             curl -fsS -H @- -o {file} {download_url}"
         ),
         format!("echo '{sha256}  {file}' | sha256sum -c"),
         format!("chmod +x {file}"),

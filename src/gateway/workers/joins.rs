@@ -16,7 +16,7 @@ use crate::{
         base_url::BaseUrl,
         control::{JoinRequest, JoinResponse},
         error::{ApiError, Cause},
-        secret::Secret,
+        secret::{Digest, Secret},
     },
     transport::{
         HttpTransport, Transport,
@@ -51,27 +51,38 @@ impl Sidecars {
             Some(key) => Some(self.authority.certify(key, &url, peer.ip()).await?),
             None => None,
         };
-        let (_, response) = self.admit(snapshot, endpoint, request, token, url)?;
+        let join_proof = request.id_secret.digest();
+        let worker = self.find_or_add(snapshot, endpoint, request, token, url)?;
         Ok(JoinResponse {
             certificate,
-            ..response
+            ..self.join_response(&worker, join_proof)?
         })
     }
 
     /// Does the same as [`Self::join`] for a sidecar that has called through `tunnel`. Its requests
     /// go that way until the guard is dropped. `worker_networks` does not apply, since the gateway
     /// calls no address.
+    ///
+    /// `known` is the worker whose report secret the sidecar has shown, if any. That needs no token.
     pub fn join_through(
         &self,
         tunnel: Tunnel,
         snapshot: &ConfigSnapshot,
         request: JoinRequest,
         token: Option<&str>,
+        known: Option<Arc<WorkerHandle>>,
     ) -> Result<(Arc<WorkerHandle>, TunnelGuard, JoinResponse), ApiError> {
-        let endpoint = self.authorize_join(snapshot, &request.endpoint, token)?;
         let url = BaseUrl::of_tunnel(&request.worker);
-        let (worker, response) = self.admit(snapshot, endpoint, request, token, url)?;
-        // Another of the sidecar's calls may have added it with a URL just now.
+        let join_proof = request.id_secret.digest();
+        let worker = match known.filter(|worker| worker.spec.url == url) {
+            Some(worker) => worker,
+            None => {
+                let endpoint = self.authorize_join(snapshot, &request.endpoint, token)?;
+                self.find_or_add(snapshot, endpoint, request, token, url)?
+            }
+        };
+        let response = self.join_response(&worker, join_proof)?;
+        // If another of the sidecar's calls has added it with a URL just now, it has to join again.
         let tunnels = worker
             .session()
             .and_then(|session| session.tunnels.as_ref());
@@ -82,14 +93,14 @@ impl Sidecars {
     }
 
     /// Adds an authorized sidecar that is to be reached at `url`, or finds its entry.
-    fn admit(
+    fn find_or_add(
         &self,
         snapshot: &ConfigSnapshot,
         endpoint: &Arc<Endpoint>,
         request: JoinRequest,
         token: Option<&str>,
         url: BaseUrl,
-    ) -> Result<(Arc<WorkerHandle>, JoinResponse), ApiError> {
+    ) -> Result<Arc<WorkerHandle>, ApiError> {
         if !is_price(request.price) {
             let message = "the price must be dollars per hour, from 0 to 1000000";
             return Err(Cause::InvalidRequest.because(message));
@@ -115,7 +126,15 @@ impl Sidecars {
         };
         let (Insertion::Added(worker) | Insertion::IdTaken(worker)) =
             self.add(snapshot, worker, session, request.relay)?;
+        Ok(worker)
+    }
 
+    /// Answers a join, if `join_proof` shows that the caller is the sidecar that has this entry.
+    fn join_response(
+        &self,
+        worker: &WorkerHandle,
+        join_proof: Digest,
+    ) -> Result<JoinResponse, ApiError> {
         let Some(session) = worker
             .session()
             .filter(|session| session.join_proof == join_proof)
@@ -123,7 +142,7 @@ impl Sidecars {
             let message = "another worker has this id; restart the sidecar for a new one";
             return Err(Cause::WorkerIdTaken.because(message));
         };
-        let response = JoinResponse {
+        Ok(JoinResponse {
             gateway: self.gateway_id.clone(),
             secret: session.report_secret.clone(),
             url: worker.spec.url.clone(),
@@ -131,8 +150,7 @@ impl Sidecars {
             certificate: None,
             drops_repeats: true,
             config: self.configs.current(&worker.endpoint),
-        };
-        Ok((worker, response))
+        })
     }
 
     /// Adds a sidecar with the transport that its URL calls for, unless its id is taken. A sidecar
@@ -165,7 +183,8 @@ impl Sidecars {
     }
 }
 
-/// Removes a sidecar's earlier entry if that has a wrong URL, and returns its report secret.
+/// Removes a sidecar's earlier entry if that has a wrong URL, and returns its report secret,
+/// which the new entry keeps so that the sidecar's other calls stay valid.
 ///
 /// A sidecar that first joined through a load balancer was taken to be at the balancer's
 /// address. When it then calls this gateway directly, its true address shows. A sidecar that could

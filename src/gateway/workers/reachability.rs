@@ -56,11 +56,11 @@ async fn follow_tunnels(worker: &WorkerHandle, tunnels: &TunnelTransport) {
     let record = |state| worker.endpoint.record_tunnel(&worker.spec.id, state);
     tunnels.wait_for_first().await;
     loop {
-        tunnels.wait_until(false).await;
+        tunnels.wait_until_disconnected().await;
         record(Err(
             "its tunnel has closed, and it has not dialled again".into()
         ));
-        tunnels.wait_until(true).await;
+        tunnels.wait_until_connected().await;
         record(Ok(()));
     }
 }

@@ -159,6 +159,19 @@ impl Sidecars {
         }
     }
 
+    /// Waits up to a few seconds for the adopted sidecars' tunnels. A process that handed over before
+    /// it had them would never get them, and could not finish its queue.
+    pub async fn wait_for_adopted_tunnels(&self) {
+        for worker in self.registry.all() {
+            if let Some(tunnels) = worker
+                .session()
+                .and_then(|session| session.tunnels.as_ref())
+            {
+                tunnels.wait_for_first().await;
+            }
+        }
+    }
+
     /// Applies a report that has reached a predecessor, as if it had come here.
     pub fn apply_relayed(&self, record: SidecarRecord) {
         if let Some(worker) = self.registry.get(record.id.as_str()) {

@@ -22,6 +22,9 @@ pub const NEXT_CALL_PATH: &str = "/usher/next-call";
 /// The header in which a sidecar that dials a load balancer names the gateway that it wants, by the
 /// URL which that gateway advertises. Any other gateway refuses, and the sidecar dials again.
 pub const WANTED_GATEWAY_HEADER: &str = "x-usher-gateway";
+/// The header in which a sidecar that has joined before gives its id and its report secret, with a
+/// space between them. It can then dial again even if the join token has changed since.
+pub const REJOIN_HEADER: &str = "x-usher-rejoin";
 
 /// A call from a sidecar to the gateway at the other end of its tunnel. A sender borrows its report.
 #[derive(Debug, Serialize, Deserialize)]

@@ -2,7 +2,11 @@
 //! by the script in `boot.sh`.
 
 use super::api::{CloudApi, RentedContainer};
-use crate::{config::RentalSettings, protocol::base_url::BaseUrl, provider::LaunchSpec};
+use crate::{
+    config::RentalSettings,
+    protocol::{base_url::BaseUrl, control::BINARY_PATH},
+    provider::LaunchSpec,
+};
 
 const SCRIPT: &str = include_str!("boot.sh");
 /// Stands for the machine's id in its URL, until the script fills that in.
@@ -34,7 +38,7 @@ fn script(
 ) -> Result<String, shlex::QuoteError> {
     let arguments = spec.supervisor_arguments();
     let arguments = shlex::try_join(arguments.iter().map(String::as_str))?;
-    let binary_url = spec.gateway.join("/workers/binary");
+    let binary_url = spec.gateway.join(BINARY_PATH);
     let own_url = api_url.join(&api.machine_path(ID_PLACEHOLDER));
     let (before_id, after_id) = own_url.rsplit_once(ID_PLACEHOLDER).unwrap_or_default();
 

@@ -48,7 +48,7 @@ use self::{
 use super::{LaunchList, LaunchSpec, Provider, ProviderError, ProviderFuture};
 use crate::{
     config::{CloudAccount, Group, ProviderConfig},
-    protocol::{base_url::BaseUrl, ids::LaunchId},
+    protocol::{base_url::BaseUrl, ids::LaunchId, secret::Secret},
 };
 
 /// The most pages of one list. This is 10,000 machines at Vast.
@@ -113,11 +113,28 @@ impl CloudSessions {
     }
 }
 
-/// Fails if a group (a kind of worker) rents machines on which the gateway's executable would not
-/// start. It calls no cloud.
+/// Fails if a group (a kind of worker) could rent nothing, because the gateway's executable would not
+/// start on its machines, or its cloud would not take its command. It calls no cloud.
 pub fn check_rental(group: &Group) -> Result<(), String> {
-    let rental = group.template.rental.as_ref();
-    rental.map_or(Ok(()), executable::check)
+    let (Some(rental), Some((api, account))) = (&group.template.rental, api_of(&group.provider))
+    else {
+        return Ok(());
+    };
+    executable::check(rental)?;
+    // The values that only a real launch has are of about these lengths.
+    let spec = LaunchSpec {
+        id: LaunchId::new(&group.name, 0, 0),
+        endpoint: group.name.clone(),
+        group: group.clone(),
+        gateway: account.api_url.clone(),
+        other_gateways: Vec::new(),
+        launch_token: Secret::from_random("", Default::default()),
+        gpus: Vec::new(),
+        relay: true,
+        benchmark: false,
+        withdrawn: Default::default(),
+    };
+    boot::container(&spec, rental, api, &account.api_url).map(drop)
 }
 
 fn api_of(config: &ProviderConfig) -> Option<(&'static dyn CloudApi, &CloudAccount)> {

@@ -114,7 +114,8 @@ impl Dialer {
             Ok(stream) => Ok(stream.into_inner()),
             Err(error) => {
                 let cause = innermost_message(&error);
-                let advice = "check its user and password, and that it allows CONNECT to that port";
+                let advice =
+                    "check its address and password, and that it allows CONNECT to that port";
                 Err(
                     format!("the proxy {address} made no connection, with `{cause}`; {advice}")
                         .into(),

@@ -3,28 +3,28 @@
 use std::time::Duration;
 
 use axum::{body::Body, response::Response};
-use http::{
-    HeaderValue, Request, StatusCode,
-    header::{AUTHORIZATION, USER_AGENT},
-};
+use http::{HeaderValue, Request, StatusCode, header::USER_AGENT};
 use hyper_util::client::proxy::matcher::Matcher;
 use tokio::time::timeout;
 use tokio_tungstenite::{
     client_async_with_config,
     tungstenite::{self, client::IntoClientRequest, handshake::server::create_response_with_body},
 };
+use tokio_util::either::Either;
 
 use super::socket::{TunnelSocket, websocket_config};
 use crate::{
     http::{
         client::{CallError, Client},
-        upgrade::Duplex,
+        request::authorization,
+        upgrade::{Duplex, limit_unsent_bytes},
     },
     protocol::{
         AGENT,
         base_url::BaseUrl,
-        control::tunnel::{TUNNEL_PATH, WANTED_GATEWAY_HEADER},
+        control::tunnel::{REJOIN_HEADER, TUNNEL_PATH, WANTED_GATEWAY_HEADER},
         error::{ApiError, Cause},
+        ids::WorkerId,
         secret::Secret,
     },
     transport::http1::Dialer,
@@ -32,6 +32,13 @@ use crate::{
 
 /// The time limit of the handshake, once the connection is open.
 const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(5);
+
+/// What a sidecar shows when it dials. Either of the two admits it.
+pub struct TunnelCredentials {
+    pub join_token: Secret,
+    /// The worker's id and its report secret, if it has joined this gateway before.
+    pub earlier_join: Option<(WorkerId, Secret)>,
+}
 
 /// Opens tunnels to gateways.
 pub struct TunnelDialer {
@@ -62,25 +69,31 @@ impl TunnelDialer {
     pub async fn dial(
         &self,
         url: &BaseUrl,
-        join_token: &Secret,
+        credentials: &TunnelCredentials,
         wanted_gateway: Option<&BaseUrl>,
     ) -> Result<TunnelSocket, CallError> {
-        let invalid = |_| CallError::Unreachable("the join token does not fit in a header".into());
-        let mut bearer =
-            HeaderValue::try_from(format!("Bearer {}", join_token.expose())).map_err(invalid)?;
-        bearer.set_sensitive(true);
         let websocket_url = url.join(TUNNEL_PATH).replacen("http", "ws", 1);
         let mut request = websocket_url.into_client_request()?;
         let headers = request.headers_mut();
-        headers.insert(AUTHORIZATION, bearer);
         headers.insert(USER_AGENT, HeaderValue::from_static(AGENT));
-        if let Some(Ok(wanted)) = wanted_gateway.map(|url| url.as_str().try_into()) {
-            headers.insert(WANTED_GATEWAY_HEADER, wanted);
+        headers.extend(authorization(credentials.join_token.expose()));
+        let rejoin = credentials.earlier_join.as_ref();
+        let rejoin = rejoin.map(|(id, secret)| format!("{id} {}", secret.expose()));
+        let wanted = wanted_gateway.map(BaseUrl::to_string);
+        for (name, value) in [(REJOIN_HEADER, rejoin), (WANTED_GATEWAY_HEADER, wanted)] {
+            if let Some(Ok(value)) = value.map(HeaderValue::try_from) {
+                headers.insert(name, value);
+            }
         }
 
         let uri = url.as_str().parse().ok();
         let proxy = uri.and_then(|uri| self.proxies.intercept(&uri));
-        let socket: Box<dyn Duplex> = Box::new(self.dialer.dial_via(proxy.as_ref(), url).await?);
+        let socket = self.dialer.dial_via(proxy.as_ref(), url).await?;
+        limit_unsent_bytes(match &socket {
+            Either::Left(plain) => plain,
+            Either::Right(tls) => tls.get_ref().0,
+        });
+        let socket: Box<dyn Duplex> = Box::new(socket);
         let handshake = client_async_with_config(request, socket, Some(websocket_config()));
         match timeout(HANDSHAKE_TIMEOUT, handshake).await {
             Ok(Ok((websocket, _))) => Ok(TunnelSocket::new(websocket)),

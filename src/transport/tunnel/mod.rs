@@ -19,7 +19,7 @@ mod transport;
 
 pub use self::{
     client::Tunnel,
-    handshake::{TunnelDialer, accept_handshake},
+    handshake::{TunnelCredentials, TunnelDialer, accept_handshake},
     socket::TunnelSocket,
     transport::{TunnelGuard, TunnelTransport},
 };

@@ -24,7 +24,8 @@ use tokio::{
 use tokio_tungstenite::{
     WebSocketStream,
     tungstenite::{
-        Message,
+        Error, Message,
+        error::ProtocolError::ResetWithoutClosingHandshake,
         protocol::{Role, WebSocketConfig},
     },
 };
@@ -123,10 +124,15 @@ impl AsyncRead for TunnelSocket {
                 return Poll::Ready(Err(io::Error::new(io::ErrorKind::TimedOut, silence)));
             };
             self.ticks_since_read = 0;
-            match message.transpose().map_err(io::Error::other)? {
-                Some(Message::Binary(bytes)) => self.unread = bytes,
-                Some(Message::Close(_)) | None => return Poll::Ready(Ok(())),
-                Some(_) => {}
+            match message {
+                Some(Ok(Message::Binary(bytes))) => self.unread = bytes,
+                // A process that exits just closes its socket. HTTP/2 tells if a reply was cut off.
+                Some(
+                    Ok(Message::Close(_)) | Err(Error::Protocol(ResetWithoutClosingHandshake)),
+                )
+                | None => return Poll::Ready(Ok(())),
+                Some(Ok(_)) => {}
+                Some(Err(error)) => return Poll::Ready(Err(io::Error::other(error))),
             }
         }
         let length = self.unread.len().min(buffer.remaining());

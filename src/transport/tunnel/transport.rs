@@ -8,7 +8,10 @@ use std::{collections::VecDeque, sync::Arc, time::Duration};
 
 use bytes::Bytes;
 use futures_util::future::BoxFuture;
-use tokio::{sync::watch, time::timeout};
+use tokio::{
+    sync::watch,
+    time::{Instant, timeout, timeout_at},
+};
 use tokio_util::sync::{CancellationToken, DropGuard};
 
 use super::client::Tunnel;
@@ -24,8 +27,11 @@ const MAX_TUNNELS: usize = 8;
 const FIRST_TUNNEL_TIMEOUT: Duration = Duration::from_secs(5);
 
 /// Reaches one worker through its tunnels.
-#[derive(Default)]
-pub struct TunnelTransport(watch::Sender<Tunnels>);
+pub struct TunnelTransport {
+    tunnels: watch::Sender<Tunnels>,
+    /// The end of the wait for the first tunnel.
+    first_due_at: Instant,
+}
 
 #[derive(Default)]
 struct Tunnels {
@@ -49,6 +55,15 @@ pub struct TunnelGuard {
     pub displaced: CancellationToken,
 }
 
+impl Default for TunnelTransport {
+    fn default() -> Self {
+        Self {
+            tunnels: watch::Sender::default(),
+            first_due_at: Instant::now() + FIRST_TUNNEL_TIMEOUT,
+        }
+    }
+}
+
 impl TunnelTransport {
     pub fn add(self: &Arc<Self>, tunnel: Tunnel) -> TunnelGuard {
         let mut guard = TunnelGuard {
@@ -56,7 +71,7 @@ impl TunnelTransport {
             number: 0,
             displaced: CancellationToken::new(),
         };
-        self.0.send_modify(|tunnels| {
+        self.tunnels.send_modify(|tunnels| {
             tunnels.count += 1;
             guard.number = tunnels.count;
             if tunnels.open.len() == MAX_TUNNELS {
@@ -72,28 +87,37 @@ impl TunnelTransport {
     }
 
     pub fn is_connected(&self) -> bool {
-        !self.0.borrow().open.is_empty()
+        !self.tunnels.borrow().open.is_empty()
     }
 
-    /// Waits until [`Self::is_connected`] returns `is_connected`.
-    pub async fn wait_until(&self, is_connected: bool) {
-        let mut tunnels = self.0.subscribe();
+    pub async fn wait_until_connected(&self) {
+        self.wait_for(|tunnels| !tunnels.open.is_empty()).await;
+    }
+
+    pub async fn wait_until_disconnected(&self) {
+        self.wait_for(|tunnels| tunnels.open.is_empty()).await;
+    }
+
+    async fn wait_for(&self, condition: impl FnMut(&Tunnels) -> bool) {
         // The wait cannot fail, because `self` has the sender.
-        let _ = tunnels
-            .wait_for(|tunnels| tunnels.open.is_empty() != is_connected)
-            .await;
+        let _ = self.tunnels.subscribe().wait_for(condition).await;
     }
 
     /// Gives a worker that has never had a tunnel some time to open one.
     pub async fn wait_for_first(&self) {
-        if self.0.borrow().count == 0 {
-            let _ = timeout(FIRST_TUNNEL_TIMEOUT, self.wait_until(true)).await;
+        if self.tunnels.borrow().count == 0 {
+            let _ = timeout_at(self.first_due_at, self.wait_until_connected()).await;
         }
     }
 
     async fn send_on_newest(&self, request: InferenceRequest<'_>) -> Result<Upstream, CallError> {
         self.wait_for_first().await;
-        let newest = self.0.borrow().open.back().map(|open| open.tunnel.clone());
+        let newest = self
+            .tunnels
+            .borrow()
+            .open
+            .back()
+            .map(|open| open.tunnel.clone());
         match newest {
             Some(tunnel) => tunnel.send(request).await,
             None => Err(CallError::NotConnected("its tunnel is closed".into())),
@@ -104,7 +128,7 @@ impl TunnelTransport {
 impl Drop for TunnelGuard {
     fn drop(&mut self) {
         let remove = |tunnels: &mut Tunnels| tunnels.open.retain(|open| open.number != self.number);
-        self.transport.0.send_modify(remove);
+        self.transport.tunnels.send_modify(remove);
     }
 }
 

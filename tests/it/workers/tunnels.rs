@@ -105,6 +105,24 @@ async fn a_sidecar_that_has_never_been_reached_opens_a_tunnel_by_itself() {
 }
 
 #[tokio::test]
+async fn a_sidecar_in_the_pool_can_dial_again_after_the_join_token_has_changed() {
+    let engine = Engine::start("").await;
+    let gateway = Gateway::start("").await;
+    let link = TcpForwarder::start(&gateway.url).await;
+    let _sidecar = Sidecar::start(&link.url, &engine.url, "--tunnel");
+    gateway.wait_for_ready(1).await;
+    gateway.reload_with(JOIN_TOKEN, "another-join-token");
+
+    link.pause();
+    gateway.wait_for_workers("state", &["unhealthy"]).await;
+    let mut newcomer = Sidecar::start(&gateway.url, &engine.url, "--tunnel");
+    newcomer.process.assert_fails_with("token is wrong").await;
+    link.resume();
+    gateway.wait_for_ready(1).await;
+    assert_serves(&gateway).await;
+}
+
+#[tokio::test]
 async fn a_refused_tunnel_says_why() {
     let engine = Engine::start("").await;
     let gateway = Gateway::start("").await;

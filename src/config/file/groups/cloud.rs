@@ -117,7 +117,11 @@ impl GroupTable {
         let template = &group.template;
         for (key, is_set, example) in [
             ("gpu", has_gpu, r#""RTX 4090""#),
-            ("image", template.image.is_some(), r#""vllm/vllm-openai""#),
+            (
+                "image",
+                template.image.as_deref().is_some_and(is_image_name),
+                r#""vllm/vllm-openai""#,
+            ),
             (
                 "command",
                 !template.command.is_empty(),
@@ -194,6 +198,10 @@ fn orphan_timeout(text: &str) -> Result<Duration, String> {
     values::duration_at_least(text, MIN_ORPHAN_TIMEOUT)
 }
 
+fn is_image_name(text: &str) -> bool {
+    !text.is_empty() && !text.contains(char::is_whitespace)
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -223,6 +231,7 @@ mod tests {
         for (old, new, fix) in [
             (key, "", "${RUNPOD_API_KEY}"),
             ("price = 1", "", "the most to pay"),
+            ("image = 'engine'", "image = ''", "needs `image`"),
             ("gpu = 'L4'", "gpu = ''", "needs `gpu`"),
             (url, "http://gateway.example", "without TLS"),
             (url, "http://127.0.0.1:8080", "over the internet"),
