@@ -13,7 +13,7 @@ use std::{
 use tokio_util::sync::CancellationToken;
 
 use crate::{
-    config::{EngineSettings, Group},
+    config::{EngineSettings, Group, ProviderConfig},
     protocol::{base_url::BaseUrl, ids::LaunchId, secret::Secret},
 };
 
@@ -165,6 +165,12 @@ impl LaunchSpec {
         env.extend(self.group.template.env.clone());
         if !self.gpus.is_empty() {
             env.insert("CUDA_VISIBLE_DEVICES".into(), self.gpus.join(","));
+        }
+        // This makes `gpus` mean what `nvidia-smi` shows. Local processes do without, since it would
+        // move the workers of existing configs to other cards.
+        if matches!(self.group.provider, ProviderConfig::Ssh(_)) {
+            let order = env.entry("CUDA_DEVICE_ORDER".into());
+            order.or_insert_with(|| "PCI_BUS_ID".into());
         }
         env
     }

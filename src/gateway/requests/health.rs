@@ -108,7 +108,13 @@ fn judge_without_workers(
         return (HealthState::Stuck, problem);
     }
     let has_unhealthy = count_workers(status, WorkerState::Unhealthy) > 0;
-    let starting = (HealthState::Starting, "a worker is starting".to_owned());
+    let reason = match &status.scaling {
+        Some(scaling) if scaling.launches.is_empty() && !scaling.gpu_holders.is_empty() => {
+            "a worker will start once its GPUs are free"
+        }
+        _ => "a worker is starting",
+    };
+    let starting = (HealthState::Starting, reason.to_owned());
     match &status.scaling {
         Some(scaling) if scaling.wanted == 0 && scaling.waiting == 0 && !has_unhealthy => {
             let idle = "no worker runs until a request needs one".to_owned();

@@ -1,7 +1,7 @@
 //! Keeps a copy of the gateway's executable on a host, and sends calls to it.
 //!
-//! The copy is `~/.usher/MACHINE/bin/usher-VERSION`. `VERSION` is the start of its SHA-256, so each
-//! build is uploaded once, when a call finds it missing. `MACHINE` is the host's own name, since the
+//! The copy is `~/.usher/NODE/bin/usher-VERSION`. `VERSION` is the start of its SHA-256, so each
+//! build is uploaded once, when a call finds it missing. `NODE` is the host's own name, since the
 //! machines of a cluster often share home folders.
 
 use std::{
@@ -81,9 +81,10 @@ impl RemoteCopy {
             .await
             .map_err(|error| self.cannot_copy(&format!("the gateway cannot read it: {error}")))?;
         let path = format!("{FOLDER}/usher-{}", &executable.sha256[..VERSION_DIGITS]);
-        let script = format!(
-            r#"f="{path}"; test -s "$f" && exec "$f" {HOST_CALL}; echo; uname -sm; exit {NO_COPY}"#
-        );
+        // With `exec`, a copy that dies of a signal would make `ssh` fail as if the host were down.
+        let run = format!(r#"{{ "$f" {HOST_CALL}; exit $?; }}"#);
+        let script =
+            format!(r#"f="{path}"; test -s "$f" && {run}; echo; uname -sm; exit {NO_COPY}"#);
         let mut output = self.send(&script, call).await?;
         if lacks_copy(&output) {
             self.check_platform(&output)?;

@@ -2,11 +2,12 @@
 //! its GPUs, and which GPUs it wants. A *group* is a kind of worker, a *spare* is a suspended worker,
 //! and a worker *yields* by stopping so that another endpoint can have its GPUs.
 //!
-//! Three rules keep two endpoints from taking GPUs from each other in turn with no work done:
+//! Four rules keep two endpoints from taking GPUs from each other in turn with no work done:
 //!
 //! - A worker yields only after it has been ready and without a request for `yield_after`.
 //! - No worker yields while its own endpoint has requests waiting.
 //! - Only waiting requests make another endpoint's worker yield. A forecast of the load does not.
+//! - A group whose workers keep crashing makes others yield at most every 5 minutes.
 
 use std::{
     collections::HashMap,
@@ -20,10 +21,14 @@ use crate::{
     scaling::{
         Scaler,
         capacity::ASSUMED_SLOTS,
+        group::LONGEST_PAUSE,
         launch::{DrainReason, Launch, LaunchPhase},
         reason::Reason,
     },
 };
+
+/// After this many crashes in a row, a group's next worker is not worth another's start.
+const CRASHES_TO_STOP_CLAIMING: u32 = 2;
 
 /// One endpoint's part in the sharing of GPUs, as of its scaler's last step.
 #[derive(Debug, Default)]
@@ -84,7 +89,8 @@ pub struct GpuWant {
     pub urgent_workers: u32,
     /// Since when requests have been waiting, if they are.
     pub waiting_since: Option<Instant>,
-    /// The groups that could start them, best first, each with its room under the other limits.
+    /// The groups that could start them, best first, each with the number of workers that its
+    /// other limits still allow.
     pub groups: Vec<(GpuScope, u32)>,
 }
 
@@ -130,8 +136,9 @@ impl Scaler {
             group_surplus.insert(state.config.name.clone(), surplus);
         }
 
-        // A request can come and go between two steps, unseen by any worker's `idle_since`. So the
-        // last worker also waits until the whole endpoint has been idle.
+        // A request can come and go between two steps, unseen by any worker's `idle_since`. So one
+        // of several workers stays until the whole endpoint has been idle. `tenure` does the same
+        // for an only worker.
         let yield_after = self.settings.yield_after;
         let keeps_one =
             working > 1 && !self.has_been_idle_for(yield_after.unwrap_or_default(), now);
@@ -233,7 +240,7 @@ impl Scaler {
                 .as_ref()
                 .filter(|scope| scope.per_worker > 0)?;
             let room = self.room_apart_from_gpus(group, now);
-            (room > 0).then(|| (scope.clone(), room))
+            (room > 0 && !self.keeps_crashing(group, now)).then(|| (scope.clone(), room))
         });
         GpuWant {
             missing_workers,
@@ -241,6 +248,12 @@ impl Scaler {
             waiting_since: self.sharing.waiting_since,
             groups: groups.collect(),
         }
+    }
+
+    fn keeps_crashing(&self, group: usize, now: Instant) -> bool {
+        self.groups[group].backoff.as_ref().is_some_and(|backoff| {
+            backoff.crashes >= CRASHES_TO_STOP_CLAIMING && now - backoff.failed_at < LONGEST_PAUSE
+        })
     }
 
     /// Returns how many more workers it takes to give each waiting request a slot, beyond those that

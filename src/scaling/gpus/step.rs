@@ -93,11 +93,11 @@ impl Scaler {
         let has_worker = workers.any(|worker| worker.condition.is_ready() && !worker.retired);
         let was_refused = traffic.requests != self.request_count && !has_worker;
         let was_spilled = traffic.spills.requests > self.sharing.spills;
-        let is_too_long = !snapshot.asked_contexts.is_empty();
+        let needs_larger_worker = !snapshot.asked_contexts.is_empty();
 
         let sharing = &mut self.sharing;
         sharing.spills = traffic.spills.requests;
-        if snapshot.waiting > 0 || was_refused || was_spilled || is_too_long {
+        if snapshot.waiting > 0 || was_refused || was_spilled || needs_larger_worker {
             sharing.last_waited_at = Some(now);
         }
         let is_waiting = sharing

@@ -9,7 +9,10 @@ use std::{
 
 use proptest::prelude::*;
 
-use super::simulation::{Simulation, group};
+use super::{
+    machine::Behavior,
+    simulation::{Simulation, group},
+};
 use crate::{
     protocol::ids::LaunchId,
     scaling::{GpuLedger, STEP_INTERVAL},
@@ -126,6 +129,19 @@ fn an_idle_worker_stays_while_nobody_waits_and_is_not_restarted_for_nobody() {
     assert!(shared.use_workers(1, 1) <= START_TIME + HANDOVER);
     shared.run(60);
     assert_eq!(shared.machines(), [0, 0]);
+}
+
+#[test]
+fn a_model_that_keeps_crashing_stops_evicting_a_healthy_one() {
+    let mut shared = two_models("yield_after=2s");
+    shared.endpoints[1].behaviors[0] = Behavior::Crashes;
+    shared.use_workers(0, 1);
+    shared.endpoints[1].clients = 1;
+    for _ in 0..10 {
+        shared.run(10);
+        shared.use_workers(0, 1);
+    }
+    assert_eq!(shared.endpoints[0].stops, 2);
 }
 
 #[test]

@@ -213,18 +213,26 @@ async fn the_next_group_is_used_if_no_host_can_be() {
 #[tokio::test]
 #[ignore = "needs sshd"]
 async fn a_copy_that_cannot_run_is_explained_and_an_older_one_stops_the_workers() {
+    let loader = "echo \"$0: /lib/libc.so.6: version GLIBC_2.99 not found\" >&2; exit 1";
+    let cause = "/lib/libc.so.6: version GLIBC_2.99 not found; run";
+    tokio::join!(
+        stop_a_worker_while_the_copy_is(loader, cause),
+        stop_a_worker_while_the_copy_is("kill -KILL $$", "")
+    );
+}
+
+async fn stop_a_worker_while_the_copy_is(script: &str, cause: &str) {
     let boxes = Boxes::start(1);
     let pool = ScaledPool::start("min_workers = 1", &boxes.group_toml("'box0'", "")).await;
     pool.wait_for_launches(&["ready"]).await;
     let copy = boxes.copies(0).remove(0);
     fs::hard_link(&copy, copy.with_file_name("usher-older")).unwrap();
-    let loader = "echo \"$0: /lib/libc.so.6: version GLIBC_2.99 not found\" >&2; exit 1";
-    write_script(&copy, loader);
+    write_script(&copy, script);
 
     let id = pool.launch_fields("id").await.remove(0);
     pool.gateway.run_command(&format!("drain {id}")).await;
-    let sentence = "usher cannot run on box0: /lib/libc.so.6: version GLIBC_2.99 not found; run";
-    pool.wait_for_failure("last_failure", sentence).await;
+    let sentence = format!("usher cannot run on box0: {cause}");
+    pool.wait_for_failure("last_failure", &sentence).await;
     assert!(pool.is_gone(&id));
 }
 

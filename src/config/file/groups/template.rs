@@ -36,6 +36,9 @@ impl GroupTable {
             if name.is_empty() || name.contains(['=', '\0']) {
                 return Err(value.problem("env: a variable's name cannot be empty or hold `=`"));
             }
+            if value.text().contains('\0') {
+                return Err(value.problem("env: a variable cannot hold a NUL character; remove it"));
+            }
         }
         if let Some(network) = &self.network
             && network.text() != "host"
