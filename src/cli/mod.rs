@@ -172,7 +172,7 @@ impl Cli {
         raise_open_file_limit();
 
         let runtime = self.command.build_runtime()?;
-        let result = runtime.block_on(self.command.execute());
+        let result = runtime.block_on(self.command.execute(self.log_format));
         runtime.shutdown_timeout(RUNTIME_SHUTDOWN_TIMEOUT);
         result
     }
@@ -223,13 +223,15 @@ impl Command {
         }
     }
 
-    async fn execute(self) -> anyhow::Result<ExitCode> {
+    async fn execute(self, log_format: logs::LogFormat) -> anyhow::Result<ExitCode> {
         use OnTerminalClosed::{Continue, Stop};
 
         ignore_user_signals()?;
         match self {
             Self::Demo(args) => run_with_shutdown(Stop, |stop| demo::run(args, stop)).await,
-            Self::Serve(args) => run_with_shutdown(Continue, |stop| serve::run(*args, stop)).await,
+            Self::Serve(args) => {
+                run_with_shutdown(Continue, |stop| serve::run(*args, log_format, stop)).await
+            }
             Self::Worker(args) => {
                 let grace = args.grace_after_second_signal();
                 run_with_last_grace(Stop, grace, |stop| worker::run(*args, stop)).await

@@ -24,10 +24,14 @@ use crate::{
     gateway::{Gateway, InvitationCode, Server, tell_inviter_of_error},
     provider,
     store::Store,
-    telemetry::spans,
+    telemetry::{logs::LogFormat, spans},
 };
 
-pub async fn run(args: Args, stop: CancellationToken) -> anyhow::Result<ExitCode> {
+pub async fn run(
+    args: Args,
+    log_format: LogFormat,
+    stop: CancellationToken,
+) -> anyhow::Result<ExitCode> {
     // A signal that comes during the start is acted on afterwards.
     let hangups = signal(SignalKind::hangup())?;
     let upgrades = signal(SignalKind::user_defined2())?;
@@ -65,7 +69,9 @@ pub async fn run(args: Args, stop: CancellationToken) -> anyhow::Result<ExitCode
     if let Some(quick_start) = quick_start.filter(|_| !is_successor) {
         quick_start.print_instructions(&args, &server);
     }
-    let joinable = joinable.filter(|_| !is_successor);
+    // A collector of JSON logs often reads standard output too, and expects nothing else there.
+    let has_banner = !is_successor && matches!(log_format, LogFormat::Text);
+    let joinable = joinable.filter(|_| has_banner);
     tokio::spawn(print_join_command(gateway.clone(), joinable));
     tokio::select! {
         result = server.run(stop.clone()) => result?,
